@@ -1,0 +1,74 @@
+// Which lowering serves which ATen op, and where a platform departs from the general rule.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+
+#include "ops/core/call.h"
+#include "runtime/family.h"
+
+namespace torch_pjrt::ops {
+
+using Lowering = std::function<Results(const Call&)>;
+
+struct Row {
+  // Names apart by spaces. "add" serves each overload of `add`, `add_`, `_foreach_add` and
+  // `_foreach_add_` that is not CompositeImplicitAutograd, `out=` forms included. A row for a
+  // more exact name, such as "add_" or "add.Scalar" ("add.default" for no overload), wins.
+  // A null lowering leaves the name to PyTorch's composite kernel or to the fallback.
+  const char* names;
+  Lowering lowering;
+  // Makes a call for each position of the tensor lists, as for a `_foreach_` op. An empty list
+  // reads as None.
+  bool per_tensor = false;
+};
+
+// A file registers its ops with one static `const Table kOps{{"name", lowering}, ...}`.
+struct Table {
+  Table(std::initializer_list<Row> rows);
+};
+
+const std::map<std::string, Row, std::less<>>& registered_rows();
+
+// The family being lowered for. Asking marks the lowering as differing between families.
+runtime::Family target_family();
+
+// A step of a lowering that a platform may have to do another way. It takes values, never a
+// Scalar or an Arg, so that every platform's program has the same operands.
+template <class Signature>
+class Rule;
+
+template <class Out, class... In>
+class Rule<Out(In...)> {
+ public:
+  using Special = std::function<std::optional<Out>(In...)>;
+
+  explicit Rule(Out (*general)(In...)) : general_(general) {}
+
+  Out operator()(In... in) const {
+    const auto [first, last] = quirks_.equal_range(target_family());
+    for (auto quirk = first; quirk != last; ++quirk) {
+      if (std::optional<Out> out = quirk->second(in...)) return *std::move(out);
+    }
+    return general_(in...);
+  }
+
+  void add(runtime::Family family, Special special) { quirks_.emplace(family, std::move(special)); }
+
+ private:
+  Out (*general_)(In...);
+  std::multimap<runtime::Family, Special> quirks_;
+};
+
+// Stands after its rule in the same file, under a comment that gives the reason. It returns
+// nullopt where the general rule holds.
+struct Quirk {
+  template <class Signature>
+  Quirk(Rule<Signature>& rule, runtime::Family family, typename Rule<Signature>::Special special) {
+    rule.add(family, std::move(special));
+  }
+};
+
+}  // namespace torch_pjrt::ops

@@ -1,0 +1,15 @@
+// Counter-based random numbers: a draw depends only on its key, never on where work is cut.
+#pragma once
+
+#include "ops/core/lowering.h"
+
+namespace torch_pjrt::ops {
+
+// `key` comes from `random_key()`. One op that draws several times gives each draw its own
+// `stream`, a small number or an integer scalar such as a loop counter.
+// `dtype` is uint32 or uint64.
+Value random_bits(const Value& key, DType dtype, const Dims& dims, const Term& stream = 0);
+// In [0, 1). `dtype` is float32 or float64.
+Value random_uniform(const Value& key, DType dtype, const Dims& dims, const Term& stream = 0);
+
+}  // namespace torch_pjrt::ops

@@ -1,0 +1,107 @@
+#include "stablehlo/function.h"
+
+#include <utility>
+
+#include "base/error.h"
+
+namespace torch_pjrt::hlo {
+namespace {
+
+thread_local Function* innermost = nullptr;
+
+template <class Items, class Print>
+std::string listed(const Items& items, Print print) {
+  std::string text;
+  for (size_t i = 0; i < items.size(); ++i) text += (i ? ", " : "") + print(items[i]);
+  return text;
+}
+
+std::string name_of(const Value& value) {
+  check(value.defined(), "a required tensor is undefined");
+  return "%" + std::to_string(value.id());
+}
+
+std::string declaration(const Value& value) { return name_of(value) + ": " + value.type().text(); }
+
+std::string type_list(const Values& values) {
+  return "(" + listed(values, [](const Value& value) { return value.type().text(); }) + ")";
+}
+
+std::string terminator(std::string_view op, const Values& results) {
+  return str("  \"", op, "\"(", listed(results, name_of), ") : ", type_list(results), " -> ()\n");
+}
+
+}  // namespace
+
+int64_t Value::size(int64_t dim) const {
+  check_as(ErrorKind::kIndex, dim >= -rank() && dim < rank(), "no dimension ", dim, " in ", type_);
+  return type_.dims[dim < 0 ? dim + rank() : dim];
+}
+
+std::vector<Type> types_of(const Values& values) {
+  std::vector<Type> types;
+  for (const Value& value : values) types.push_back(value.type());
+  return types;
+}
+
+Function::Function() : outer_(std::exchange(innermost, this)) {}
+
+Function::~Function() { innermost = outer_; }
+
+Function& Function::current() {
+  check(innermost != nullptr, "no StableHLO function is being built");
+  return *innermost;
+}
+
+Value Function::parameter(Type type) {
+  for (int64_t size : type.dims) check(size >= 0, "sizes must not be negative, got ", type.dims);
+  return {next_id_++, std::move(type)};
+}
+
+Values Function::emit(std::string_view op, const Values& operands, const std::vector<Type>& results,
+                      std::string_view attributes, const std::vector<std::string>& regions) {
+  Values made;
+  for (const Type& type : results) made.push_back(parameter(type));
+  std::string line = "  ";
+  if (!made.empty()) line += listed(made, name_of) + " = ";
+  line.append("\"").append(op).append("\"(").append(listed(operands, name_of)).append(")");
+  if (!regions.empty()) line += " (" + listed(regions, std::identity()) + ")";
+  if (!attributes.empty()) line.append(" {").append(attributes).append("}");
+  block_ += line + " : " + type_list(operands) + " -> " + type_list(made) + "\n";
+  return made;
+}
+
+std::string Function::region(const std::vector<Type>& arguments, const Body& body) {
+  Values values;
+  for (const Type& type : arguments) values.push_back(parameter(type));
+  std::string outer = std::exchange(block_, "{\n  ^bb0(" + listed(values, declaration) + "):\n");
+  const Values results = body(values);
+  return std::exchange(block_, std::move(outer)) + terminator("stablehlo.return", results) + "  }";
+}
+
+std::string Function::text(const Values& parameters, const Values& results,
+                           const std::vector<std::string>& attributes) const {
+  std::string head;
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    head += (i ? ", " : "") + declaration(parameters[i]);
+    if (!attributes.empty() && !attributes[i].empty()) head += " {" + attributes[i] + "}";
+  }
+  return "(" + head + ") -> " + type_list(results) + " {\n" + block_ +
+         terminator("func.return", results) + "}\n";
+}
+
+Value emit(std::string_view op, const Values& operands, const Type& result,
+           std::string_view attributes, const std::vector<std::string>& regions) {
+  Function& function = Function::current();
+  if (result.numel() == 0) {
+    return function.emit("stablehlo.constant", {}, {result}, "value = dense<> : " + result.text())[0];
+  }
+  return function.emit(op, operands, {result}, attributes, regions)[0];
+}
+
+std::string array_attribute(const Dims& numbers) {
+  if (numbers.empty()) return "array<i64>";
+  return "array<i64: " + listed(numbers, [](int64_t n) { return std::to_string(n); }) + ">";
+}
+
+}  // namespace torch_pjrt::hlo
