@@ -1,0 +1,1 @@
+"""Runs PyTorch's own test databases on the device against the CPU."""

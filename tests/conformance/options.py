@@ -1,0 +1,103 @@
+"""The command line."""
+
+import argparse
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+SUITES = ("ops", "foreach", "errors", "modules", "optimizers", "target")
+VARIANTS = 2
+
+USAGE = """
+examples:
+  python -m tests.conformance                          everything; writes docs/coverage.md
+  python -m tests.conformance -s ops -d float32 'fft\\..*' softmax
+  python -m tests.conformance -s ops,errors --retry 'linalg\\..*'
+
+suites:
+  ops, foreach  OpInfo: values, gradients, in place, out= and non-contiguous inputs
+  errors        OpInfo's error inputs raise the CPU's exception type
+  modules       ModuleInfo: outputs, gradients and buffers
+  optimizers    OptimizerInfo: parameters and state
+  target        one sample of each OpInfo entry compiles for a v6e
+
+Results that are not unique and wider tolerances are in tests/conformance/special_cases.py,
+and known failures in tests/known_failures.toml.
+"""
+
+
+@dataclass
+class Options:
+    names: list[str]
+    suites: list[str]
+    dtypes: list[str]
+    samples: int | None
+    variants: int
+    gradients: bool
+    compile: str
+    device: str
+    workers: int
+    timeout: float
+    results: Path
+    resume: bool
+    retry: bool
+    list: bool
+    verbose: bool
+
+    @property
+    def standard_samples(self) -> bool:
+        """Whether each case runs as it does in the full sweep, which known failures refer to."""
+        sampling = (self.samples, self.variants, self.gradients, self.compile, self.device)
+        return sampling == (None, VARIANTS, False, "mixed", "tpu")
+
+    @property
+    def full_sweep(self) -> bool:
+        everything = not self.names and not self.dtypes and set(self.suites) == set(SUITES)
+        return everything and self.standard_samples
+
+
+def _comma_separated(text: str) -> list[str]:
+    return text.split(",")
+
+
+def parse() -> Options:
+    parser = argparse.ArgumentParser(
+        prog="python -m tests.conformance",
+        description="Runs PyTorch's own test databases on the device against the CPU.",
+        epilog=USAGE,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("names", nargs="*", help="regular expressions that match whole entry names (default: all)")
+    add("-s", "--suites", type=_comma_separated, default=SUITES, help="with commas (default: all)")
+    add(
+        "-d",
+        "--dtypes",
+        type=_comma_separated,
+        default=[],
+        help="with commas, such as float32,bool",
+    )
+    add("-n", "--samples", type=int, help="an entry (default: 10 in float32, otherwise 3)")
+    add(
+        "--variants", type=int, default=VARIANTS, help="samples for each of in place, out=, strided"
+    )
+    add("--gradients", action="store_true", help="in every dtype, not only float32")
+    add(
+        "--compile",
+        choices=("mixed", "quick", "shipped"),
+        default="mixed",
+        help="XLA's options (default: shipped for two float32 samples, quick for the rest)",
+    )
+    add("--device", choices=("tpu", "cpu"), default="tpu", help="cpu tests the runner itself")
+    add("-j", "--workers", type=int, default=len(os.sched_getaffinity(0)), help="default: cores")
+    add("--timeout", type=float, default=180, help="seconds after which a job counts as hung")
+    add("--results", type=Path, default=ROOT / "build/conformance.jsonl", help="the results file")
+    add("--resume", action="store_true", help="keep every result in the results file")
+    add("--retry", action="store_true", help="keep only the native results in the results file")
+    add("--list", action="store_true", help="print the selected cases and stop")
+    add("-v", "--verbose", action="store_true", help="print every case and every failed trial")
+    options = Options(**vars(parser.parse_args()))
+    if unknown := set(options.suites) - set(SUITES):
+        parser.error(f"no suite is named {min(unknown)}; choose from {', '.join(SUITES)}")
+    return options

@@ -1,0 +1,106 @@
+"""Which jobs each suite holds, and how one runs."""
+
+import dataclasses
+import random
+import re
+import time
+import warnings
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from . import modules, operators, optimizers
+from .job import Job, Result, worst
+from .options import Options
+from .place import Place
+from .trial import Failure, check, summarize
+
+OP_DTYPES = ("float32", "bfloat16", "float64", "int64", "bool", "complex64")
+SHIPPED_SAMPLES = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Suite:
+    entries: dict[str, Any]
+    dtypes: tuple[str, ...] = ("float32",)
+
+
+SUITES = {
+    "ops": Suite(operators.OPS, OP_DTYPES),
+    "foreach": Suite(operators.FOREACH_OPS, OP_DTYPES),
+    "errors": Suite({name: op for name, op in operators.OPS.items() if op.error_inputs_func}),
+    "modules": Suite(modules.MODULES),
+    "optimizers": Suite(optimizers.OPTIMIZERS),
+    "target": Suite(operators.OPS, ("float32", "bfloat16", "int64")),
+}
+
+
+def plan(options: Options) -> Iterator[Job]:
+    for name in options.suites:
+        suite = SUITES[name]
+        for entry, info in suite.entries.items():
+            if not any(re.fullmatch(pattern, entry) for pattern in options.names or [".*"]):
+                continue
+            for dtype in suite.dtypes if name == "errors" else options.dtypes or suite.dtypes:
+                if name in ("errors", "optimizers"):
+                    yield Job(name, entry, dtype, options.device)
+                elif getattr(torch, dtype) in info.supported_dtypes("cpu"):
+                    yield from _sampled(Job(name, entry, dtype, options.device), options)
+
+
+def _sampled(job: Job, options: Options) -> list[Job]:
+    """Splits an entry's samples between the shipped compile options and the quick ones."""
+    main = job.dtype == "float32"
+    job = dataclasses.replace(job, gradients=main or options.gradients)
+    if job.suite == "target":
+        return [dataclasses.replace(job, stop=options.samples or 1)]
+    count = options.samples or (10 if main else 3)
+    job = dataclasses.replace(job, stop=count, variants=options.variants)
+    if options.compile != "mixed" or not main:
+        return [dataclasses.replace(job, quick=options.compile != "shipped")]
+    split = min(count, SHIPPED_SAMPLES)
+    return [
+        dataclasses.replace(job, stop=split, variants=0),
+        dataclasses.replace(job, start=split, quick=True),
+    ]
+
+
+def run(job: Job) -> Result:
+    warnings.simplefilter("ignore")
+    seed = zlib.crc32(job.entry.encode())
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+    start, before = time.perf_counter(), _counts(job)
+    try:
+        count, failures = _check(job)
+    except Exception as error:
+        count, failures = 1, [Failure("error", f"outside any trial: {summarize(error)}")]
+    fallbacks, files = (
+        sorted(name for name in new if new[name] > old.get(name, 0))
+        for old, new in zip(before, _counts(job), strict=True)
+    )
+    passed = "fallback" if fallbacks else "native" if count else "empty"
+    status = worst([passed, *(failure.status for failure in failures)])
+    messages = [failure.message for failure in failures]
+    return Result(job, status, count, messages, fallbacks, files, time.perf_counter() - start)
+
+
+def _check(job: Job) -> tuple[int, list[Failure]]:
+    if job.suite == "errors":
+        return operators.check_errors(job)
+    source = {"modules": modules, "optimizers": optimizers}.get(job.suite, operators)
+    trials = source.trials(job)
+    return len(trials), check(trials, Place(job.device)) if trials else []
+
+
+def _counts(job: Job) -> tuple[dict[str, int], dict[str, int]]:
+    """Fallbacks by op, and lowerings by source file."""
+    if job.device == "cpu":
+        return {}, {}
+    from torch_pjrt import _C
+
+    return _C.fallback_counts(), _C.lowered_counts()
