@@ -1,8 +1,20 @@
 #include "ops/random_bits.h"
 
 #include <cmath>
+#include <numbers>
 
 namespace torch_pjrt::ops {
+namespace {
+
+// A whole number of `digits` random bits, as a float.
+Value random_whole(const Value& key, DType dtype, int digits, const Dims& dims,
+                   const Term& stream) {
+  const bool wide = dtype == kF64;
+  const Value bits = random_bits(key, wide ? kU64 : kU32, dims, stream);
+  return convert(convert(bits >> ((wide ? 64 : 32) - digits), wide ? kI64 : kI32), dtype);
+}
+
+}  // namespace
 
 Value random_bits(const Value& key, DType dtype, const Dims& dims, const Term& stream) {
   const Type flat{dtype, {product(dims)}};
@@ -17,10 +29,24 @@ Value random_bits(const Value& key, DType dtype, const Dims& dims, const Term& s
 }
 
 Value random_uniform(const Value& key, DType dtype, const Dims& dims, const Term& stream) {
-  const int width = dtype == kF64 ? 64 : 32, digits = dtype == kF64 ? 53 : 24;
-  const Value bits = random_bits(key, unsigned_of_size(width / 8), dims, stream);
-  return convert(convert(bits >> (width - digits), dtype == kF64 ? kI64 : kI32), dtype) *
-         std::ldexp(1.0, -digits);
+  const int digits = dtype == kF64 ? 53 : 24;
+  return random_whole(key, dtype, digits, dims, stream) * std::ldexp(1.0, -digits);
+}
+
+Value random_open_uniform(const Value& key, DType dtype, const Dims& dims, const Term& stream) {
+  const int digits = dtype == kF64 ? 63 : 31;
+  // A TPU's float64 is a pair of float32, with 48 digits.
+  const double below_one = 1 - (dtype == kF64 ? 0x1p-48 : 0x1p-24);
+  const Value whole = random_whole(key, dtype, digits, dims, stream);
+  return minimum((whole + 0.5) * std::ldexp(1.0, -digits), below_one);
+}
+
+Value random_normal(const Value& key, DType dtype, const Dims& dims, const Term& stream) {
+  // The odd multiples of 2^-digits in (-1, 1), all exact.
+  const int digits = dtype == kF64 ? 48 : 24;
+  const Value whole = random_whole(key, dtype, digits, dims, stream);
+  const Value centred = ((whole * 2) - (std::ldexp(1.0, digits) - 1)) * std::ldexp(1.0, -digits);
+  return unary("chlo.erf_inv", centred) * std::numbers::sqrt2;
 }
 
 }  // namespace torch_pjrt::ops

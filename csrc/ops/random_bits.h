@@ -11,5 +11,8 @@ namespace torch_pjrt::ops {
 Value random_bits(const Value& key, DType dtype, const Dims& dims, const Term& stream = 0);
 // In [0, 1). `dtype` is float32 or float64.
 Value random_uniform(const Value& key, DType dtype, const Dims& dims, const Term& stream = 0);
+// In (0, 1), and finer near 0: for logarithms, and for comparing with small probabilities.
+Value random_open_uniform(const Value& key, DType dtype, const Dims& dims, const Term& stream = 0);
+Value random_normal(const Value& key, DType dtype, const Dims& dims, const Term& stream = 0);
 
 }  // namespace torch_pjrt::ops
