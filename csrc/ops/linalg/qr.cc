@@ -1,0 +1,74 @@
+// The QR factorisation, and products with its Householder reflectors.
+#include <algorithm>
+
+#include "ops/linalg/matrices.h"
+
+namespace torch_pjrt::ops::linalg {
+namespace {
+
+using C = const Call&;
+
+// XLA squares the elements as they are. Of the results, only R depends on their scale.
+Reflectors factor(const Arg& input) {
+  expect_matrices(input);
+  const Value a = input.value(), factor = balancing_factor(a);
+  const auto [packed, tau] = householder_qr(times_real(a, factor));
+  return {select(row_numbers(a) > column_numbers(a), packed, times_real(packed, 1 / factor)), tau};
+}
+
+Results geqrf(C c) {
+  const auto [packed, tau] = factor(c["self"]);
+  return {column_major(packed), tau};
+}
+
+Results qr(C c) {
+  const Arg& a = c["A"];
+  const std::string& mode = c["mode"].string();
+  check(mode == "reduced" || mode == "complete" || mode == "r", "received unrecognized mode '",
+        mode, "' but expected one of 'reduced' (default), 'r', or 'complete'");
+  const Reflectors q = factor(a);
+  const int64_t inner = mode == "complete" ? a.size(-2) : std::min(a.size(-2), a.size(-1));
+  return {column_major(mode == "r" ? constant(0, a.dtype(), {0}) : reflector_columns(q, inner)),
+          column_major(upper_triangle(corner(q.packed, inner, a.size(-1))))};
+}
+
+Reflectors given_reflectors(const Arg& packed, const Arg& tau) {
+  expect_matrices(packed);
+  expect_same_dtype({packed, tau});
+  expect_rank(tau, packed.rank() - 1, packed.rank() - 1);
+  expect_dims(tau, join(batch_dims(packed.value()), {tau.size(-1)}));
+  check(tau.size(-1) <= std::min(packed.size(-2), packed.size(-1)), "a matrix of shape ",
+        packed.dims(), " cannot hold ", tau.size(-1), " reflectors");
+  return {packed.value(), tau.value()};
+}
+
+Results householder_product(C c) {
+  const Arg& a = c["input"];
+  const Reflectors q = given_reflectors(a, c["tau"]);
+  check(a.size(-2) >= a.size(-1),
+        "input.shape[-2] must be greater than or equal to input.shape[-1], got ", a.dims());
+  return column_major(reflector_columns(q, a.size(-1)));
+}
+
+Results ormqr(C c) {
+  const Arg &a = c[0], &other = c[2];
+  const bool left = c["left"].boolean(), transpose = c["transpose"].boolean();
+  const Reflectors q = given_reflectors(a, c[1]);
+  expect_matrices(other);
+  expect_same_dtype({a, other});
+  const int64_t m = a.size(-2);
+  expect_dims(other,
+              join(batch_dims(q.packed), left ? Dims{m, other.size(-1)} : Dims{other.size(-2), m}));
+  return column_major(left ? apply_reflectors(q, other.value(), transpose)
+                           : adjoint(apply_reflectors(q, adjoint(other.value()), !transpose)));
+}
+
+const Table kOps{
+    {"geqrf", geqrf},
+    {"linalg_qr", qr},
+    {"linalg_householder_product", householder_product},
+    {"ormqr", ormqr},
+};
+
+}  // namespace
+}  // namespace torch_pjrt::ops::linalg
