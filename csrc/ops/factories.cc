@@ -1,6 +1,7 @@
 // Ops that make a tensor from numbers alone.
 #include <algorithm>
 #include <cmath>
+#include <numbers>
 
 #include "ops/reduction.h"
 #include "ops/scan.h"
@@ -116,6 +117,23 @@ Results logspace(const Call& c) {
   return cast(pow(c["base"].as(wide), exponents), dtype);
 }
 
+// The other windows are composed by PyTorch.
+Results kaiser_window(const Call& c) {
+  const int64_t length = size_argument(c["window_length"]);
+  const DType dtype = c["dtype"].dtype_or(default_dtype()), wide = op_math(dtype);
+  check(is_float(dtype), "expects a floating point dtype, got ", dtype);
+  if (length <= 1) return constant(1, dtype, {length});
+  const int64_t span = !c.has("periodic") || c["periodic"].boolean() ? length : length - 1;
+  const Value beta = abs(c["beta"].scalar_or(12.0).as(wide)), n = iota(wide, length);
+  // I0(x) is the mean of exp(x cos t), and the midpoint rule converges geometrically on it.
+  constexpr int kNodes = 96;
+  const Value cosines = cos((iota(wide, kNodes) + 0.5) * (std::numbers::pi / kNodes));
+  const auto bessel = [&](const Value& x) {
+    return reduce_sum(exp((unsqueeze(x, -1) * cosines) - beta), {x.rank()});
+  };
+  return convert(bessel(beta * 2 * sqrt(n * (span - n)) / span) / bessel(beta), dtype);
+}
+
 // tril_indices and triu_indices.
 Results triangle_indices(const Call& c) {
   const int64_t rows = size_argument(c["row"]), columns = size_argument(c["col"]);
@@ -148,6 +166,7 @@ const Table kOps{
     {"range", inclusive_range},
     {"linspace", linspace},
     {"logspace", logspace},
+    {"kaiser_window", kaiser_window},
     {"tril_indices triu_indices", triangle_indices},
 };
 

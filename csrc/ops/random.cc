@@ -14,11 +14,6 @@ namespace {
 
 using Draw = std::function<Value(DType, const Dims&)>;
 
-// The binary digits of a float's significand.
-int precision(DType dtype) {
-  return dtype == kF64 ? 53 : dtype == kF32 ? 24 : dtype == kF16 ? 11 : 8;
-}
-
 Value open_uniform(DType dtype, const Dims& dims) {
   return random_open_uniform(random_key(), dtype, dims);
 }
@@ -193,7 +188,7 @@ Results rrelu(const Call& c) {
 
 // The largest integer that `random_` gives by default.
 int64_t largest_draw(DType dtype) {
-  if (is_float(dtype)) return int64_t{1} << precision(dtype);
+  if (is_float(dtype)) return int64_t{1} << significand_digits(dtype);
   if (dtype == kBool) return 1;
   return INT64_MAX >>
          std::max<int64_t>(64 - (8 * byte_size(dtype)) - (is_signed(dtype) ? 0 : 1), 0);
@@ -205,7 +200,7 @@ Scalar representable(const Scalar& bound, DType dtype, bool upwards) {
   return Scalar::combine(Number::kInteger, bound, 0, [=](const Number& number, const Number&) {
     const int64_t n = number.integer;
     const int width = std::bit_width(static_cast<uint64_t>(n < 0 ? ~n : n));
-    const int64_t spacing = int64_t{1} << std::max(width - precision(dtype), 0);
+    const int64_t spacing = int64_t{1} << std::max(width - significand_digits(dtype), 0);
     const int64_t below = n & -spacing;
     return Number::of(upwards && below != n && below <= INT64_MAX - spacing ? below + spacing
                                                                             : below);

@@ -29,7 +29,7 @@ Value random_bits(const Value& key, DType dtype, const Dims& dims, const Term& s
 }
 
 Value random_uniform(const Value& key, DType dtype, const Dims& dims, const Term& stream) {
-  const int digits = dtype == kF64 ? 53 : 24;
+  const int digits = significand_digits(dtype);
   return random_whole(key, dtype, digits, dims, stream) * std::ldexp(1.0, -digits);
 }
 

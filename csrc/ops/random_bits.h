@@ -5,6 +5,11 @@
 
 namespace torch_pjrt::ops {
 
+// The binary digits of a float of 16 bits or more.
+constexpr int significand_digits(DType t) {
+  return t == kF64 ? 53 : t == kF32 ? 24 : t == kF16 ? 11 : 8;
+}
+
 // `key` comes from `random_key()`. One op that draws several times gives each draw its own
 // `stream`, a small number or an integer scalar such as a loop counter.
 // `dtype` is uint32 or uint64.
