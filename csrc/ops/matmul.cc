@@ -1,4 +1,5 @@
 // Products of dense matrices and vectors.
+#include <algorithm>
 #include <numbers>
 
 #include "ops/dot.h"
@@ -132,6 +133,50 @@ Results linear_combination(C c) {
   return convert(sum, input.dtype());
 }
 
+// The sum of a * b over `summed`, as one dot. Both have one rank, which the result keeps.
+Value sum_of_products(const Value& a, const Value& b, const Dims& summed) {
+  const Dims whole = broadcast_dims(a.dims(), b.dims());
+  Dims batch, contracted, left, right;
+  for (int64_t dim = 0; dim < a.rank(); ++dim) {
+    (std::ranges::count(summed, dim) > 0 ? contracted
+     : a.size(dim) == b.size(dim)        ? batch
+     : b.size(dim) == 1                  ? left
+                                         : right)
+        .push_back(dim);
+  }
+  const Dims shared = join(batch, contracted);
+  const auto operand = [&](const Value& x, const Dims& own, const Dims& absent) {
+    const Dims used = join(shared, own);
+    return broadcast_to(reshape(transpose(x, join(used, absent)), pick(x.dims(), used)),
+                        pick(whole, used));
+  };
+  const Dims front = range(std::ssize(batch)),
+             middle = range(std::ssize(batch), std::ssize(shared));
+  const Value sum =
+      dot(operand(a, left, right), operand(b, right, left), {middle, middle, front, front});
+  const Dims order = join(join(join(batch, left), right), contracted);
+  return transpose(keep_dims(sum, range(sum.rank(), a.rank())), inverse_permutation(order));
+}
+
+// nn.Bilinear and its gradients.
+Results trilinear(C c) {
+  expect_same_dtype({c["i1"], c["i2"], c["i3"]});
+  const int64_t rank = c["i1"].rank() + std::ssize(c["expand1"].integers());
+  const auto expanded = [&](const char* name, const char* dims) {
+    Value x = keep_dims(math(c[name]), wrap_dims(c[dims].integers(), rank));
+    check(x.rank() == rank, "expected ", name, " to expand to ", rank, " dimensions, got ",
+          x.dims());
+    return x;
+  };
+  const Value last = expanded("i3", "expand3");
+  const Dims summed = wrap_dims(c["sumdim"].integers(), rank);
+  Dims early = summed;
+  std::erase_if(early, [&](int64_t dim) { return last.size(dim) != 1; });
+  const Value pair = sum_of_products(expanded("i1", "expand1"), expanded("i2", "expand2"), early);
+  const Value sum = sum_of_products(pair, last, summed);
+  return convert(reshape(sum, pick(sum.dims(), other_dims(rank, summed))), c["i1"].dtype());
+}
+
 const Table kOps{
     {"mm", plain(matrix_product)},
     {"bmm", plain(batched_product)},
@@ -144,6 +189,7 @@ const Table kOps{
     {"addbmm", added(summed_product)},
     {"addmv", added(matrix_vector_product)},
     {"addr", addr},
+    {"_trilinear", trilinear},
     {"linalg_cross", cross},
     {"_compute_linear_combination", linear_combination},
 };
