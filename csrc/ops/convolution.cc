@@ -8,7 +8,8 @@ namespace {
 
 Dims swapped_features(int64_t rank) { return join({1, 0}, range(2, rank)); }
 
-Value contract(const Value& input, const Value& kernel, const Window& window, const ConvDims& dims) {
+Value contract(const Value& input, const Value& kernel, const Window& window,
+               const ConvDims& dims) {
   return convolution(input, kernel, window, dims, op_math(input.dtype()),
                      matmul_precision(input.dtype()));
 }
@@ -43,6 +44,67 @@ using Pass = Rule<Value(const Convolution&, const Value&, const Value&)>;
 Pass output_rule(general_output);
 Pass input_grad_rule(general_input_grad);
 Pass weight_grad_rule(general_weight_grad);
+
+using Special = std::optional<Value>;
+
+// Patches repeat the input once for each tap.
+bool patches_fit(const Convolution& conv) {
+  const int64_t taps = product(conv.window.sizes) * product(conv.window.count(conv.image()));
+  return conv.input[0] * conv.input[1] * taps <= (1 << 28);
+}
+
+// XLA:CPU's convolution is fast only ungrouped, in float32 or narrower, and with a kernel no larger
+// than the image. On tiny images its time goes to transposing the weights.
+bool cpu_prefers_dot(const Convolution& conv, DType dtype) {
+  const Dims image = conv.image(), counts = conv.window.count(image);
+  bool slow = conv.groups > 1 || op_math(dtype) != kF32 || product(counts) <= 16;
+  for (size_t i = 0; i < image.size(); ++i) {
+    slow = slow || conv.window.sizes[i] > std::min(image[i], counts[i]) || counts[i] > image[i];
+  }
+  return slow && patches_fit(conv);
+}
+
+bool is_short_depthwise(const Convolution& conv, const Value& weight) {
+  return weight.size(0) == conv.groups && weight.size(1) == 1 && product(conv.window.sizes) <= 64;
+}
+
+Special cpu_output(const Convolution& conv, const Value& x, const Value& weight) {
+  if (is_short_depthwise(conv, weight)) return depthwise_by_shifts(x, weight, conv.window);
+  if (cpu_prefers_dot(conv, x.dtype())) return output_by_dot(conv, x, weight);
+  return std::nullopt;
+}
+
+Special cpu_input_grad(const Convolution& conv, const Value& grad, const Value& weight) {
+  if (is_short_depthwise(conv, weight)) {
+    const Value flipped = reverse(weight, range(2, weight.rank()));
+    return depthwise_by_shifts(grad, flipped, adjoint(conv.window, conv.image()));
+  }
+  // With long strides the general form mostly multiplies the zeros between the gradients.
+  const bool sparse = product(conv.window.strides) > 4 && patches_fit(conv);
+  if (sparse || cpu_prefers_dot(conv, grad.dtype())) return input_grad_by_dot(conv, grad, weight);
+  return std::nullopt;
+}
+
+Special cpu_weight_grad(const Convolution& conv, const Value& x, const Value& grad) {
+  if (cpu_prefers_dot(conv, x.dtype())) return weight_grad_by_dot(conv, x, grad);
+  return std::nullopt;
+}
+
+// Up to 100 times faster than XLA:CPU's convolution in the cases above.
+const Quirk kCpuOutput(output_rule, Family::kCpu, cpu_output);
+const Quirk kCpuInputGrad(input_grad_rule, Family::kCpu, cpu_input_grad);
+const Quirk kCpuWeightGrad(weight_grad_rule, Family::kCpu, cpu_weight_grad);
+
+// The TPU compiler refuses a convolution of 64-bit numbers.
+Pass::Special if_wide(Value (*by_dot)(const Convolution&, const Value&, const Value&)) {
+  return [=](const Convolution& conv, const Value& a, const Value& b) {
+    return byte_size(a.dtype()) == 8 ? Special(by_dot(conv, a, b)) : std::nullopt;
+  };
+}
+
+const Quirk kTpuWideOutput(output_rule, Family::kTpu, if_wide(output_by_dot));
+const Quirk kTpuWideInputGrad(input_grad_rule, Family::kTpu, if_wide(input_grad_by_dot));
+const Quirk kTpuWideWeightGrad(weight_grad_rule, Family::kTpu, if_wide(weight_grad_by_dot));
 
 // A call's arguments, checked. For a transposed call, `conv` is the convolution that it undoes.
 struct Problem {
@@ -85,8 +147,9 @@ Problem problem_of(const Call& c) {
            per_dim(c["dilation"], spatial, 1)};
   const Dims given = last_sizes(x.dims(), spatial);
   const Dims made = transposed ? transposed_image(c, w) : w.count(given);
-  check(std::ranges::min(made) > 0 && product(w.sizes) > 0, "an input of size ", given, " with padding ", padding,
-        " is too small for a kernel of size ", w.sizes, " and dilation ", w.dilations);
+  check(std::ranges::min(made) > 0 && product(w.sizes) > 0, "an input of size ", given,
+        " with padding ", padding, " is too small for a kernel of size ", w.sizes, " and dilation ",
+        w.dilations);
   check(product(given) > 0 || x.size(0) * x.size(1) == 0,
         "only the batch or the channels may be empty, got shape ", x.dims());
   const int64_t features = transposed ? inner : weight.size(0);
@@ -126,8 +189,9 @@ Results backward(const Call& c) {
     grads[1] = gradient(weight, weight_grad_rule, p.transposed ? grad : x, p.transposed ? x : grad);
   }
   if (wanted[2]) {
-    grads[2] = x.size(1) == 0 ? zeros({x.dtype(), {weight.size(0)}})
-                              : convert(reduce_sum(math(grad), other_dims(grad.rank(), {1})), x.dtype());
+    grads[2] = x.size(1) == 0
+                   ? zeros({x.dtype(), {weight.size(0)}})
+                   : convert(reduce_sum(math(grad), other_dims(grad.rank(), {1})), x.dtype());
   }
   return grads;
 }

@@ -14,4 +14,12 @@ struct Convolution {
   Dims input;
 };
 
+// Each gives op_math(dtype).
+Value output_by_dot(const Convolution& conv, const Value& x, const Value& weight);
+Value input_grad_by_dot(const Convolution& conv, const Value& grad, const Value& weight);
+Value weight_grad_by_dot(const Convolution& conv, const Value& x, const Value& grad);
+
+// A convolution of each channel with its own kernel, as a sum of shifted copies.
+Value depthwise_by_shifts(const Value& x, const Value& weight, const Window& window);
+
 }  // namespace torch_pjrt::ops

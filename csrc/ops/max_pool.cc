@@ -6,7 +6,11 @@
 namespace torch_pjrt::ops {
 namespace {
 
-// Of two (value, index) pairs, the one that the CPU's scan keeps: the first maximum or the last NaN.
+// Bounds the forms that write an op for each element of a window.
+constexpr int64_t kMostTerms = 32;
+
+// Of two (value, index) pairs, the one that the CPU's scan keeps: the first maximum or the last
+// NaN.
 Values larger(const Values& a, const Values& b) {
   const Value by_value = (b[0] > a[0]) | (eq(b[0], a[0]) & (b[1] < a[1]));
   const Value wins = by_value | (is_nan(b[0]) & (eq(a[0], a[0]) | (b[1] > a[1])));
@@ -38,23 +42,39 @@ Value planes(const Value& x, int64_t spatial) {
 Value place(const Value& values, const Value& indices, const Dims& image, const Combine& combine) {
   const int64_t spatial = std::ssize(image);
   const Value updates = planes(values, spatial);
-  const Value index = checked_index(planes(indices, spatial), product(image), false, ErrorKind::kRuntime);
+  const Value index = planes(indices, spatial);
   const Value empty = zeros({values.dtype(), {updates.size(0), product(image)}});
   return reshape(put_along(empty, 1, index, updates, combine), with_last(values.dims(), image));
 }
 
-Value general_window_maximum(const Value& x, const Window& window, Value& indices) {
+Values general_window_maximum(const Value& x, const Window& window) {
   const Values pair{x, positions(x.dims(), std::ssize(window.sizes))};
-  const Values best = reduce_window(pair, no_maximum(pair), over_rank(window, x.rank()), larger);
-  indices = best[1];
-  return best[0];
+  return reduce_window(pair, no_maximum(pair), over_rank(window, x.rank()), larger);
 }
+
+Rule<Values(const Value&, const Window&)> window_maximum(general_window_maximum);
+
+std::optional<Values> maximum_then_index(const Value& x, const Window& w) {
+  if (product(w.sizes) > kMostTerms) return std::nullopt;
+  const int64_t spatial = std::ssize(w.sizes);
+  const Value best = reduce_window(x, lowest(x.dtype()), over_rank(w, x.rank()), maximum);
+  const Value here = positions(last_sizes(x.dims(), spatial), spatial);
+  Value index = constant(-1, here.dtype());
+  const Values values = window_elements(x, w, lowest(x.dtype()));
+  const Values places = window_elements(here, w, index);
+  for (size_t i = 0; i < values.size(); ++i) {
+    index = select(is_nan(values[i]) | (eq(values[i], best) & (index < 0)), places[i], index);
+  }
+  return Values{best, index};
+}
+
+// XLA:CPU does not vectorise a reduction of pairs. Finding the index afterwards is 4 times faster.
+const Quirk kCpuWindowMaximum(window_maximum, Family::kCpu, maximum_then_index);
 
 // Each input compares its position with the index of each window that covers it, which needs no
 // scatter. Inputs are taken in blocks of one stride, since a block shares its windows.
 Value general_window_gradient(const Value& grad, const Value& indices, const Window& w,
                               const Dims& image) {
-  constexpr int64_t kMostOverlaps = 32;
   const int64_t spatial = std::ssize(image), lead = grad.rank() - spatial;
   Dims overlaps, blocks, split = first_sizes(grad.dims(), lead), block_dims = range(lead);
   Dims covered = split, crop_low(grad.rank(), 0), crop_high = crop_low;
@@ -67,7 +87,7 @@ Value general_window_gradient(const Value& grad, const Value& indices, const Win
     crop_low[lead + i] = -w.low[i];
     crop_high[lead + i] = w.low[i] + image[i] - covered.back();
   }
-  if (product(overlaps) > kMostOverlaps) return place(grad, indices, image, std::plus());
+  if (product(overlaps) > kMostTerms) return place(grad, indices, image, std::plus());
   const Value here = positions(with_last(grad.dims(), image), spatial);
   const Value index = convert(indices, here.dtype());
   Value sum;
@@ -86,6 +106,20 @@ Value general_window_gradient(const Value& grad, const Value& indices, const Win
     sum = overlap == 0 ? term : sum + term;
   }
   return sum;
+}
+
+Rule<Value(const Value&, const Value&, const Window&, const Dims&)> window_gradient(
+    general_window_gradient);
+
+// XLA:CPU scatters in one tight loop, 6 times faster than it compares overlapping windows.
+const Quirk kCpuWindowGradient(window_gradient, Family::kCpu,
+                               [](const Value& grad, const Value& indices, const Window&,
+                                  const Dims& image) {
+                                 return place(grad, indices, image, std::plus());
+                               });
+
+Value checked_indices(const Call& c, const Dims& image) {
+  return checked_index(c["indices"].value(), product(image), false, ErrorKind::kRuntime);
 }
 
 void expect_indices(const Call& c, const Arg& values) {
@@ -107,9 +141,7 @@ Results max_pool(const Call& c, int64_t spatial) {
   const Arg& x = c["self"];
   const Window window = pooling_window(c, spatial);
   expect_dtype(is_float(x.dtype()) || is_integer(x.dtype()), x.dtype());
-  Value indices;
-  const Value values = general_window_maximum(x.value(), window, indices);
-  return pooled({values, indices}, x, spatial);
+  return pooled(window_maximum(x.value(), window), x, spatial);
 }
 
 Results max_pool_backward(const Call& c, int64_t spatial) {
@@ -118,15 +150,15 @@ Results max_pool_backward(const Call& c, int64_t spatial) {
   const Dims image = last_sizes(x.dims(), spatial);
   expect_gradient(c, spatial);
   expect_dims(grad, with_last(x.dims(), window.count(image)));
-  const Value sum = general_window_gradient(math(grad), c["indices"].value(), window, image);
+  const Value sum = window_gradient(math(grad), c["indices"].value(), window, image);
   return pooled_like(convert(sum, x.dtype()), x, spatial);
 }
 
 Results indexed_backward(const Call& c, int64_t spatial) {
   const Arg& x = c["self"];
   expect_gradient(c, spatial);
-  const Value sum = place(math(c["grad_output"]), c["indices"].value(),
-                          last_sizes(x.dims(), spatial), std::plus());
+  const Dims image = last_sizes(x.dims(), spatial);
+  const Value sum = place(math(c["grad_output"]), checked_indices(c, image), image, std::plus());
   return pooled_like(convert(sum, x.dtype()), x, spatial);
 }
 
@@ -138,7 +170,8 @@ Results adaptive_max_pool(const Call& c, int64_t spatial) {
     const Bins bins = adaptive_bins(x.size(dim), counts[i]);
     for (Value& part : pair) {
       // A short bin repeats its last element.
-      part = bins.even ? split_dim(part, dim, counts[i]) : take(part, dim, minimum(bins.index, bins.end - 1));
+      part = bins.even ? split_dim(part, dim, counts[i])
+                       : take(part, dim, minimum(bins.index, bins.end - 1));
     }
     pair = reduce(pair, no_maximum(pair), {dim + 1}, larger);
   }
@@ -173,8 +206,10 @@ Results fractional_max_pool(const Call& c, int64_t spatial) {
   const int64_t batch = x.rank() == spatial + 2 ? x.size(0) : 1, channels = x.size(-spatial - 1);
   check(random.rank() == 3 && random.size(0) >= batch && random.size(1) == channels &&
             random.size(2) == spatial,
-        "expected random samples of shape ", Dims{batch, channels, spatial}, ", got ", random.dims());
-  const Value samples = reshape(slice_dim(random.value(), 0, 0, batch), {batch * channels, spatial});
+        "expected random samples of shape ", Dims{batch, channels, spatial}, ", got ",
+        random.dims());
+  const Value samples =
+      reshape(slice_dim(random.value(), 0, 0, batch), {batch * channels, spatial});
   const Dims dims = join(join({batch * channels}, counts), taps);
   Value index = zeros({kI64, dims});
   for (int64_t i = 0; i < spatial; ++i) {
@@ -183,7 +218,8 @@ Results fractional_max_pool(const Call& c, int64_t spatial) {
     // In two dimensions the width's sample comes first.
     const Value sample = index_dim(samples, 1, spatial == 2 ? 1 - i : i);
     const Value starts = fractional_starts(sample, image[i] - taps[i], counts[i]);
-    index = (index * image[i]) + broadcast_in_dim(starts, dims, {0, 1 + i}) + iota(kI64, dims, 1 + spatial + i);
+    index = (index * image[i]) + broadcast_in_dim(starts, dims, {0, 1 + i}) +
+            iota(kI64, dims, 1 + spatial + i);
   }
   Values pair{gather(planes(x.value(), spatial), {0, 1}, {iota(kI32, dims, 0), index}), index};
   pair = reduce(pair, no_maximum(pair), range(1 + spatial, std::ssize(dims)), larger);
@@ -201,7 +237,8 @@ Results max_unpool(const Call& c, int64_t spatial) {
   expect_indices(c, x);
   expect_float(x);
   if (c.has("stride")) per_dim(c["stride"], spatial, 1);
-  const Value y = place(x.value(), c["indices"].value(), output_size(c, spatial), nullptr);
+  const Dims image = output_size(c, spatial);
+  const Value y = place(x.value(), checked_indices(c, image), image, nullptr);
   return pooled_like(y, x, spatial);
 }
 

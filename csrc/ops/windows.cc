@@ -10,7 +10,8 @@ namespace {
 constexpr int64_t kMostSlices = 16;
 
 Dims spliced(const Dims& dims, int64_t at, int64_t removed, const Dims& inserted) {
-  return join(join(first_sizes(dims, at), inserted), pick(dims, range(at + removed, std::ssize(dims))));
+  return join(join(first_sizes(dims, at), inserted),
+              pick(dims, range(at + removed, std::ssize(dims))));
 }
 
 // One dimension of a window, sliding over `size` elements.
@@ -43,7 +44,8 @@ Value unfold_axis(const Value& x, int64_t tap_dim, int64_t dim, const Axis& a) {
   Values slices;
   for (int64_t tap = 0; tap < a.taps; ++tap) {
     const int64_t start = tap * a.dilation;
-    slices.push_back(slice_dim(padded, dim, start, start + ((a.count - 1) * a.stride) + 1, a.stride));
+    slices.push_back(
+        slice_dim(padded, dim, start, start + ((a.count - 1) * a.stride) + 1, a.stride));
   }
   return stack(slices, tap_dim);
 }
@@ -101,8 +103,10 @@ Results col2im(const Call& c) {
   const Dims counts = window.count(image);
   const int64_t taps = product(window.sizes);
   check(x.size(-2) % taps == 0 && x.size(-1) == product(counts), "expected a multiple of ", taps,
-        " rows and ", product(counts), " columns, one for each sliding block, got shape ", x.dims());
-  const Dims dims = spliced(x.dims(), x.rank() - 2, 2, join(join({x.size(-2) / taps}, window.sizes), counts));
+        " rows and ", product(counts), " columns, one for each sliding block, got shape ",
+        x.dims());
+  const Dims dims =
+      spliced(x.dims(), x.rank() - 2, 2, join(join({x.size(-2) / taps}, window.sizes), counts));
   return convert(fold_patches(reshape(math(x), dims), x.rank() - 1, window, image), x.dtype());
 }
 
@@ -129,7 +133,8 @@ Dims per_dim(const Arg& arg, int64_t count, int64_t least) {
   if (numbers.size() == 1) numbers.resize(count, int64_t{numbers[0]});
   check(std::ssize(numbers) == count, "expected ", arg.name, " to be one number or ", count,
         ", got ", numbers);
-  check(std::ranges::min(numbers) >= least, arg.name, " must be at least ", least, ", got ", numbers);
+  check(std::ranges::min(numbers) >= least, arg.name, " must be at least ", least, ", got ",
+        numbers);
   return numbers;
 }
 
@@ -143,8 +148,9 @@ void expect_images(const Dims& dims, int64_t spatial) {
 Window over_rank(const Window& window, int64_t rank) {
   const Window w = window.completed();
   const Dims ones(rank, 1), none(rank, 0);
-  return {with_last(ones, w.sizes), with_last(ones, w.strides),   with_last(none, w.low),
-          with_last(none, w.high),  with_last(ones, w.dilations), with_last(ones, w.base_dilations)};
+  return {with_last(ones, w.sizes),     with_last(ones, w.strides),
+          with_last(none, w.low),       with_last(none, w.high),
+          with_last(ones, w.dilations), with_last(ones, w.base_dilations)};
 }
 
 Window adjoint(const Window& window, const Dims& sizes) {
@@ -156,6 +162,24 @@ Window adjoint(const Window& window, const Dims& sizes) {
     back.high.push_back(sizes[i] + w.low[i] - ((counts[i] - 1) * w.strides[i]) - 1);
   }
   return back;
+}
+
+Values window_elements(const Value& x, const Window& window, const Value& fill) {
+  const Window w = over_rank(window, x.rank());
+  const Dims counts = w.count(x.dims());
+  Dims gaps = w.base_dilations;
+  for (int64_t& gap : gaps) --gap;
+  const Value padded = pad(x, fill, w.low, w.high, gaps);
+  Values elements;
+  for (int64_t element = 0; element < product(w.sizes); ++element) {
+    Dims start(x.rank()), limit(x.rank());
+    for (int64_t i = x.rank() - 1, rest = element; i >= 0; rest /= w.sizes[i--]) {
+      start[i] = rest % w.sizes[i] * w.dilations[i];
+      limit[i] = counts[i] == 0 ? start[i] : start[i] + ((counts[i] - 1) * w.strides[i]) + 1;
+    }
+    elements.push_back(slice(padded, start, limit, w.strides));
+  }
+  return elements;
 }
 
 Value patches(const Value& x, int64_t first, const Window& window) {

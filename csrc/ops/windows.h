@@ -28,12 +28,17 @@ Dims per_dim(const Arg& arg, int64_t count, int64_t least);
 void expect_images(const Dims& dims, int64_t spatial);
 
 // How many elements a window spans along its dimension `i`, gaps included.
-inline int64_t extent(const Window& w, int64_t i) { return ((w.sizes[i] - 1) * w.dilations[i]) + 1; }
+inline int64_t extent(const Window& w, int64_t i) {
+  return ((w.sizes[i] - 1) * w.dilations[i]) + 1;
+}
 // The same window over a tensor of `rank`, whose first dimensions it leaves alone.
 Window over_rank(const Window& window, int64_t rank);
 // The window that carries each output of `window` back to the inputs of `sizes` that it covered.
 Window adjoint(const Window& window, const Dims& sizes);
 
+// For each element of the window in turn, its value in every window. The window covers the last
+// dimensions, and `fill` stands in its padding and between dilated inputs.
+Values window_elements(const Value& x, const Window& window, const Value& fill);
 // [..., sizes...] to [..., window.sizes..., counts...]: the elements of each window, zero in the
 // padding. The spatial dimensions start at `first`, and others may follow them.
 Value patches(const Value& x, int64_t first, const Window& window);
