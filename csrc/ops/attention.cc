@@ -31,7 +31,8 @@ void check_shapes(const Call& c) {
   expect_float(q);
   for (const Arg& x : ArgRefs{q, k, v}) {
     expect_rank(x, 4, 4);
-    check(x.size(0) == q.size(0) && x.size(1) > 0 && q.size(1) % x.size(1) == 0, "expected ", x.name,
+    check(x.size(0) == q.size(0) && x.size(1) > 0 && q.size(1) % x.size(1) == 0, "expected ",
+          x.name,
           " to have the query's batch size and a number of heads that divides the query's, got ",
           x.dims(), " and ", q.dims());
   }
@@ -115,15 +116,19 @@ Results attention_backward(const Call& c) {
     kept = kept * factors;
     grad_weights = grad_weights * factors;
   }
-  const Value grad_scores = weights * (grad_weights - row_sums(math(c["grad_out"]) * math(c["out"])));
+  const Value grad_scores =
+      weights * (grad_weights - row_sums(math(c["grad_out"]) * math(c["out"])));
   const Value narrow = convert(grad_scores, q.dtype());
-  const auto like = [](const Value& x, const Arg& of) { return strided_like(convert(x, of.dtype()), of); };
+  const auto like = [](const Value& x, const Arg& of) {
+    return strided_like(convert(x, of.dtype()), of);
+  };
   const Dims wanted = c["grad_input_mask"].integers();
   Results grads{Result(), Result(), Result(), Result()};
   if (wanted[0]) grads[0] = like(with_shared(narrow, k.value(), 2) * scale_of(c), q);
   if (wanted[1]) grads[1] = like(over_queries(narrow, q.value(), k.size(1)) * scale_of(c), k);
   if (wanted[2]) grads[2] = like(over_queries(convert(kept, q.dtype()), grad, v.size(1)), v);
-  if (wanted[3] && bias.defined()) grads[3] = convert(sum_to(grad_scores, bias.dims()), bias.dtype());
+  if (wanted[3] && bias.defined())
+    grads[3] = convert(sum_to(grad_scores, bias.dims()), bias.dtype());
   return grads;
 }
 

@@ -60,7 +60,8 @@ Results avg_pool_backward(const Call& c, int64_t spatial) {
 Resampling bin_means(int64_t dim, int64_t size, int64_t count, DType dtype) {
   const Bins bins = adaptive_bins(size, count);
   const Value weight = 1 / convert(bins.end - bins.start, dtype);
-  return {dim, size, select(bins.index < bins.end, bins.index, size), broadcast_to(weight, bins.index.dims())};
+  return {dim, size, select(bins.index < bins.end, bins.index, size),
+          broadcast_to(weight, bins.index.dims())};
 }
 
 Results adaptive_avg_pool(const Call& c, int64_t spatial) {
@@ -105,7 +106,8 @@ const Table kOps{
     {"_adaptive_avg_pool2d", in_dims(2, adaptive_avg_pool)},
     {"_adaptive_avg_pool3d", in_dims(3, adaptive_avg_pool)},
     {"_adaptive_avg_pool2d_backward", in_dims(2, adaptive_avg_pool_backward)},
-    {"_adaptive_avg_pool3d_backward adaptive_avg_pool3d_backward", in_dims(3, adaptive_avg_pool_backward)},
+    {"_adaptive_avg_pool3d_backward adaptive_avg_pool3d_backward",
+     in_dims(3, adaptive_avg_pool_backward)},
 };
 
 }  // namespace
@@ -113,7 +115,8 @@ const Table kOps{
 Window pooling_window(const Call& c, int64_t spatial) {
   const Arg &x = c["self"], &stride = c["stride"], &dilation = c["dilation"];
   expect_images(x.dims(), spatial);
-  const Dims sizes = per_dim(c["kernel_size"], spatial, 1), padding = per_dim(c["padding"], spatial, 0);
+  const Dims sizes = per_dim(c["kernel_size"], spatial, 1),
+             padding = per_dim(c["padding"], spatial, 0);
   Window w{sizes, stride.integers().empty() ? sizes : per_dim(stride, spatial, 1), padding, padding,
            dilation.defined() ? per_dim(dilation, spatial, 1) : Dims(spatial, 1)};
   const Dims image = last_sizes(x.dims(), spatial);
@@ -125,7 +128,8 @@ Window pooling_window(const Call& c, int64_t spatial) {
     if (c["ceil_mode"].boolean()) w.high[i] = std::min(most, extent(w, i) - 1);
   }
   check(product(w.count(image)) > 0, "Output size is too small: a kernel of size ", sizes,
-        " and dilation ", w.dilations, " does not fit an input of size ", image, " with padding ", padding);
+        " and dilation ", w.dilations, " does not fit an input of size ", image, " with padding ",
+        padding);
   return w.completed();
 }
 
@@ -136,7 +140,8 @@ Result pooled_like(const Value& value, const Arg& input, int64_t spatial) {
 Dims adaptive_counts(const Call& c, int64_t spatial) {
   const Arg& x = c["self"];
   expect_rank(x, spatial + 1, spatial + 2);
-  check(product(last_sizes(x.dims(), spatial)) > 0, "expected non-empty images, got shape ", x.dims());
+  check(product(last_sizes(x.dims(), spatial)) > 0, "expected non-empty images, got shape ",
+        x.dims());
   expect_float(x);
   return output_size(c, spatial);
 }

@@ -10,7 +10,7 @@ struct Resampling {
   int64_t dim;
   int64_t size;  // Of the input. An index equal to it marks a tap that is not there.
   Value index;
-  Value weight;
+  Value weight;  // Of any float dtype.
 
   // [outputs, inputs].
   Value matrix() const;
@@ -19,6 +19,9 @@ struct Resampling {
 Value resample(const Value& x, const std::vector<Resampling>& steps);
 // From the gradient of the outputs to that of the inputs.
 Value resample_adjoint(const Value& grad, const std::vector<Resampling>& steps);
+
+// Keys's cubic kernel for distances from 0 to 2. `a` is its slope at 1.
+Value cubic_weight(const Value& distance, double a);
 
 // Each element along `dim`, `times` times in a row.
 Value repeat_each(const Value& x, int64_t dim, int64_t times);
