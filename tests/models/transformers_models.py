@@ -90,7 +90,11 @@ def _model(
         model_class = getattr(transformers, class_name)
         config = model_class.config_class(**settings)
         _disable_dropout(config)
-        return Example(model_class(config), batch())
+        model = model_class(config)
+        # Zero biases and unit scales would hide faults, and some start on a kink of the loss.
+        for parameter in model.parameters():
+            parameter.detach().add_(torch.randn_like(parameter), alpha=0.02)
+        return Example(model, batch())
 
     return build
 
