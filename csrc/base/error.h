@@ -55,7 +55,7 @@ std::string str(const Parts&... parts) {
 
 template <class... Parts>
 [[noreturn]] void fail_as(ErrorKind kind, const Parts&... parts) {
-  throw Error(kind, str(parts...));
+  throw Error(kind, torch_pjrt::str(parts...));
 }
 
 template <class... Parts>

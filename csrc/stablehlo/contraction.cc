@@ -35,12 +35,12 @@ Value dot_general(const Value& left, const Value& right, const DotDims& dims, DT
                   join(pick(left.dims(), join(dims.left_batch, other_dims(left.rank(), left_used))),
                        pick(right.dims(), other_dims(right.rank(), right_used)))};
   if (left.numel() == 0) return zeros(type);
-  return emit("stablehlo.dot_general", {left, right}, type,
-              str("dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = ",
-                  dims.left_batch, ", rhs_batching_dimensions = ", dims.right_batch,
-                  ", lhs_contracting_dimensions = ", dims.left_contracted,
-                  ", rhs_contracting_dimensions = ", dims.right_contracted, ">, ",
-                  precision_attribute(precision)));
+  return emit(
+      "stablehlo.dot_general", {left, right}, type,
+      str("dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = ", dims.left_batch,
+          ", rhs_batching_dimensions = ", dims.right_batch, ", lhs_contracting_dimensions = ",
+          dims.left_contracted, ", rhs_contracting_dimensions = ", dims.right_contracted, ">, ",
+          precision_attribute(precision)));
 }
 
 Value convolution(const Value& input, const Value& kernel, Window window, const ConvDims& dims,
@@ -58,17 +58,15 @@ Value convolution(const Value& input, const Value& kernel, Window window, const 
   const Dims out = join({in[0] / dims.batch_groups, taps[0]}, window.count(pick(in, spatial)));
   const Type type{result, pick(out, inverse_permutation(dims.output))};
   if (input.numel() == 0 || kernel.numel() == 0) return zeros(type);
-  return emit("stablehlo.convolution", {input, kernel}, type,
-              str("window_strides = ", array_attribute(window.strides), ", ",
-                  window.padding_attribute(),
-                  ", lhs_dilation = ", array_attribute(window.base_dilations),
-                  ", rhs_dilation = ", array_attribute(window.dilations),
-                  ", dimension_numbers = #stablehlo.conv<", dimension_labels(dims.input, "b", "f"),
-                  "x", dimension_labels(dims.kernel, "o", "i"), "->",
-                  dimension_labels(dims.output, "b", "f"),
-                  ">, feature_group_count = ", dims.feature_groups,
-                  " : i64, batch_group_count = ", dims.batch_groups, " : i64, ",
-                  precision_attribute(precision)));
+  return emit(
+      "stablehlo.convolution", {input, kernel}, type,
+      str("window_strides = ", array_attribute(window.strides), ", ", window.padding_attribute(),
+          ", lhs_dilation = ", array_attribute(window.base_dilations),
+          ", rhs_dilation = ", array_attribute(window.dilations),
+          ", dimension_numbers = #stablehlo.conv<", dimension_labels(dims.input, "b", "f"), "x",
+          dimension_labels(dims.kernel, "o", "i"), "->", dimension_labels(dims.output, "b", "f"),
+          ">, feature_group_count = ", dims.feature_groups, " : i64, batch_group_count = ",
+          dims.batch_groups, " : i64, ", precision_attribute(precision)));
 }
 
 }  // namespace torch_pjrt::hlo

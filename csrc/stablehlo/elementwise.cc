@@ -15,7 +15,8 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 // Bit patterns are exact, and are MLIR's only way to write NaN and the infinities.
 std::string real_literal(double number, DType dtype) {
   if (is_complex(dtype)) {
-    return str("(", real_literal(number, real_of(dtype)), ",", real_literal(0, real_of(dtype)), ")");
+    return str("(", real_literal(number, real_of(dtype)), ",", real_literal(0, real_of(dtype)),
+               ")");
   }
   if (dtype == kF64) return str("0x", std::hex, std::bit_cast<uint64_t>(number));
   return str("0x", std::hex, std::bit_cast<uint32_t>(static_cast<float>(number)));

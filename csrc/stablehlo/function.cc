@@ -94,7 +94,8 @@ Value emit(std::string_view op, const Values& operands, const Type& result,
            std::string_view attributes, const std::vector<std::string>& regions) {
   Function& function = Function::current();
   if (result.numel() == 0) {
-    return function.emit("stablehlo.constant", {}, {result}, "value = dense<> : " + result.text())[0];
+    return function.emit("stablehlo.constant", {}, {result},
+                         "value = dense<> : " + result.text())[0];
   }
   return function.emit(op, operands, {result}, attributes, regions)[0];
 }

@@ -161,13 +161,12 @@ std::string Window::padding_attribute() const {
 Values reduce_window(const Values& xs, const Values& inits, const Window& window,
                      const CombineMany& combine) {
   const Window w = window.completed();
-  return reduction("stablehlo.reduce_window", xs, inits, w.count(xs[0].dims()),
-                   str("window_dimensions = ", array_attribute(w.sizes),
-                       ", window_strides = ", array_attribute(w.strides),
-                       ", base_dilations = ", array_attribute(w.base_dilations),
-                       ", window_dilations = ", array_attribute(w.dilations), ", ",
-                       w.padding_attribute()),
-                   combine);
+  return reduction(
+      "stablehlo.reduce_window", xs, inits, w.count(xs[0].dims()),
+      str("window_dimensions = ", array_attribute(w.sizes), ", window_strides = ",
+          array_attribute(w.strides), ", base_dilations = ", array_attribute(w.base_dilations),
+          ", window_dilations = ", array_attribute(w.dilations), ", ", w.padding_attribute()),
+      combine);
 }
 
 Value reduce_window(const Value& x, const Value& init, const Window& window,
@@ -225,8 +224,8 @@ Value take(const Value& x, int64_t dim, const Value& index) {
   dim = wrap_dim(dim, x.rank());
   const Value taken = gather(x, {dim}, {index});
   const int64_t batch = index.rank();
-  return transpose(taken, join(join(range(batch, batch + dim), range(batch)),
-                               range(batch + dim, taken.rank())));
+  return transpose(
+      taken, join(join(range(batch, batch + dim), range(batch)), range(batch + dim, taken.rank())));
 }
 
 Value take_along(const Value& x, int64_t dim, const Value& index) {

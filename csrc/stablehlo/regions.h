@@ -12,7 +12,7 @@ using CombineMany = std::function<Values(const Values&, const Values&)>;
 // The reduced dimensions are dropped. `dims` are not negative, and an empty list reduces nothing.
 Values reduce(const Values& xs, const Values& inits, const Dims& dims, const CombineMany& combine);
 Value reduce(const Value& x, const Value& init, const Dims& dims, const Combine& combine);
-Value reduce_sum(const Value& x, const Dims& dims);  // "Any" on bool.
+Value reduce_sum(const Value& x, const Dims& dims);   // "Any" on bool.
 Value reduce_prod(const Value& x, const Dims& dims);  // "All" on bool.
 Value reduce_max(const Value& x, const Dims& dims);
 Value reduce_min(const Value& x, const Dims& dims);

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "pjrt/plugin.h"
+
+namespace torch_pjrt::pjrt {
+
+// A serialised CompileOptionsProto for one device. `overrides` change single XLA flags by name:
+// sending DebugOptions would replace all their defaults, and XLA_FLAGS with them.
+std::string compile_options(int device_id, const std::vector<Option>& overrides);
+
+}  // namespace torch_pjrt::pjrt
