@@ -1,0 +1,134 @@
+#include "runtime/compiler.h"
+
+#include <algorithm>
+#include <set>
+#include <thread>
+#include <utility>
+
+#include "runtime/counters.h"
+
+namespace torch_pjrt::runtime {
+namespace {
+
+constexpr unsigned kMostThreads = 8;
+
+using Refusal = std::function<std::optional<std::string>(const std::string&)>;
+
+// Names the op that is refused alone, or else all the ops of the program.
+std::string blame(const Source& source, Flavor flavor, const std::string& words,
+                  const Refusal& refusal) {
+  std::set<std::string> ops;
+  for (const Source::Part& part : source.parts(flavor)) {
+    if (const auto own = refusal(part.text)) return str(part.op, ": ", *own);
+    ops.insert(part.op.substr(0, part.op.find('(')));
+  }
+  return str("a program of the ops ", std::vector(ops.begin(), ops.end()), ": ", words);
+}
+
+}  // namespace
+
+Compiler::Compiler(const Platform& platform, const Settings& settings)
+    : platform_(platform), cache_(settings.cache_folder, settings.cache_bytes) {
+  for (const Target& target : settings.targets) targets_.emplace_back(settings, target);
+}
+
+Program Compiler::compile(std::shared_ptr<const Source> source, int device_id) {
+  const std::scoped_lock lock(mutex_);
+  // The task lives as long as its result, so it gives the source up when it runs.
+  jobs_.emplace_back([this, source = std::move(source), device_id]() mutable {
+    return build(*std::exchange(source, nullptr), device_id);
+  });
+  if (jobs_.size() > idle_ &&
+      threads_ < std::clamp(std::thread::hardware_concurrency(), 1U, kMostThreads)) {
+    ++threads_;
+    std::thread(&Compiler::work, this).detach();
+  }
+  wake_.notify_one();
+  return jobs_.back().get_future();
+}
+
+void Compiler::work() {
+  std::unique_lock lock(mutex_);
+  while (true) {
+    ++idle_;
+    wake_.wait(lock, [&] { return !jobs_.empty(); });
+    --idle_;
+    {
+      std::packaged_task<Compiled()> job = std::move(jobs_.front());
+      jobs_.pop_front();
+      lock.unlock();
+      job();
+    }
+    lock.lock();
+  }
+}
+
+Compiled Compiler::build(const Source& source, int device_id) {
+  Compiled compiled;
+  compiled.executable = load_or_compile(source, compile_options(platform_.family, device_id));
+  compiled.temporary_bytes = compiled.executable.executable().temporary_bytes();
+  try {
+    check_targets(source);
+  } catch (const Error&) {
+    compiled.target_refusal = std::current_exception();
+  }
+  return compiled;
+}
+
+pjrt::LoadedExecutable Compiler::load_or_compile(const Source& source, const std::string& options) {
+  const pjrt::Client& client = platform_.client;
+  const std::string text = source.text(Flavor::kPlatform);
+  const std::string key = platform_.identity + options + text;
+  pjrt::LoadedExecutable executable;
+  try {
+    if (const std::optional<std::string> stored = cache_.load(key)) {
+      executable = client.load(*stored);
+      ++counters.cache_loads;
+      return executable;
+    }
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): an entry that does not load is a miss.
+  }
+
+  try {
+    executable = client.compile(text, options);
+  } catch (const Error& error) {
+    if (error.kind() == ErrorKind::kOutOfMemory) throw;
+    fail("the compiler refused ", blame(source, Flavor::kPlatform, error.what(),
+                                        [&](const std::string& part) -> std::optional<std::string> {
+                                          try {
+                                            client.compile(part, options);
+                                          } catch (const Error& own) {
+                                            return own.what();
+                                          }
+                                          return std::nullopt;
+                                        }));
+  }
+  ++counters.compiles;
+  counters.compiled_ops += source.op_count();
+  try {
+    if (cache_.enabled()) cache_.store(key, executable.executable().serialize());
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): some plugins cannot serialise.
+  }
+  return executable;
+}
+
+void Compiler::check_targets(const Source& source) {
+  if (targets_.empty()) return;
+  const std::string text = source.text(Flavor::kTarget);
+  for (TargetCompiler& target : targets_) {
+    const std::string key = "accepted by " + target.identity() + text;
+    if (cache_.load(key)) {
+      ++counters.target_cache_loads;
+      continue;
+    }
+    if (const std::optional<std::string> words = target.refusal(text)) {
+      fail("the TPU compiler for ", target.name(), " refused ",
+           blame(source, Flavor::kTarget, *words,
+                 [&](const std::string& part) { return target.refusal(part); }));
+    }
+    ++counters.target_compiles;
+    cache_.store(key, "");
+  }
+}
+
+}  // namespace torch_pjrt::runtime

@@ -1,0 +1,64 @@
+// Turns text into executables on a pool of threads, through the disk cache.
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <future>
+
+#include "runtime/disk_cache.h"
+#include "runtime/platform.h"
+#include "runtime/target_compiler.h"
+
+namespace torch_pjrt::runtime {
+
+// The same work is lowered for the platform that runs it and for the TPU that checks it.
+enum class Flavor : uint8_t { kPlatform, kTarget };
+
+// Printed on a compile thread, and only on a miss.
+class Source {
+ public:
+  struct Part {
+    std::string op;
+    std::string text;
+  };
+
+  virtual ~Source() = default;
+  virtual std::string text(Flavor flavor) const = 0;
+  // Each distinct op as a program of its own, to find the one that a compiler refuses.
+  virtual std::vector<Part> parts(Flavor flavor) const = 0;
+  virtual int64_t op_count() const = 0;
+};
+
+struct Compiled {
+  pjrt::LoadedExecutable executable;
+  int64_t temporary_bytes = 0;
+  // The program still runs, so that no result is lost.
+  std::exception_ptr target_refusal;
+};
+
+using Program = std::shared_future<Compiled>;
+
+class Compiler {
+ public:
+  Compiler(const Platform& platform, const Settings& settings);
+
+  Program compile(std::shared_ptr<const Source> source, int device_id);
+
+ private:
+  void work();
+  Compiled build(const Source& source, int device_id);
+  pjrt::LoadedExecutable load_or_compile(const Source& source, const std::string& options);
+  void check_targets(const Source& source);
+
+  const Platform& platform_;
+  DiskCache cache_;
+  std::deque<TargetCompiler> targets_;
+
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  std::deque<std::packaged_task<Compiled()>> jobs_;
+  size_t threads_ = 0;
+  size_t idle_ = 0;
+};
+
+}  // namespace torch_pjrt::runtime

@@ -1,0 +1,71 @@
+// One device's launches, in order and without blocking the caller, and its transfers.
+#pragma once
+
+#include <chrono>
+
+#include "runtime/launcher.h"
+#include "stablehlo/type.h"
+
+namespace torch_pjrt::runtime {
+
+class Device final : public Launcher {
+ public:
+  using Time = std::chrono::steady_clock::time_point;
+
+  Device(const Platform& platform, Compiler& compiler, int index);
+
+  const pjrt::DeviceInfo& info() const { return info_; }
+
+  Program compile(std::shared_ptr<const Source> source) override;
+  void launch(Launch launch) override;
+  MemoryMeter& memory() override { return memory_; }
+
+  // `data` is row-major, and may be reused once this returns.
+  CellPtr upload(const void* data, const hlo::Type& type) const;
+  // Synchronises first.
+  void download(const Cell& cell, void* destination, size_t bytes);
+
+  // Becomes ready when the launches so far have finished.
+  std::shared_future<Time> mark();
+  // Waits until the launches so far are compiled and handed to the plugin.
+  void drain();
+  // Waits until they have finished, then calls `raise_unreported`.
+  void synchronize();
+  // Raises the first error that nobody has been told of.
+  void raise_unreported();
+  bool is_idle();
+
+ private:
+  struct Running {
+    pjrt::Event done;
+    pjrt::Buffer flags;
+    std::vector<CheckFailure> checks;
+    Program program;  // Kept loaded until it has run.
+  };
+
+  void enqueue(std::function<void()> step);
+  void work();
+  void issue(Launch& launch);
+  void execute(Launch& launch);
+  void retire(size_t keep);
+  void report(std::exception_ptr error);
+
+  const pjrt::Client& client_;
+  Compiler& compiler_;
+  const pjrt::DeviceInfo& info_;
+  MemoryMeter memory_;
+
+  std::mutex mutex_;
+  std::condition_variable queued_;
+  std::condition_variable progress_;
+  std::deque<std::function<void()>> queue_;
+  uint64_t submitted_ = 0;
+  uint64_t issued_ = 0;
+  bool has_thread_ = false;
+  std::exception_ptr error_;
+
+  std::mutex running_mutex_;
+  std::deque<Running> running_;
+};
+
+}  // namespace torch_pjrt::runtime

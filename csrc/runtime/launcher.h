@@ -1,0 +1,39 @@
+// Where cut work goes. A device runs it; another launcher may keep it or only compile it.
+#pragma once
+
+#include "runtime/compiler.h"
+#include "runtime/memory.h"
+
+namespace torch_pjrt::runtime {
+
+// A buffer, or the error that prevented it. Filled when its launch is handed to the plugin.
+struct Cell {
+  pjrt::Buffer buffer;
+  std::exception_ptr error;
+};
+using CellPtr = std::shared_ptr<Cell>;
+
+// Makes the error for a failed run-time check from the offending value.
+using CheckFailure = std::function<Error(int64_t)>;
+
+// The program takes `inputs`, then `words` and `doubles` where they are not empty. It gives
+// `outputs`, then, if it has checks, int64[2 * checks]: whether each failed, and on what value.
+struct Launch {
+  Program program;
+  std::vector<CellPtr> inputs;
+  std::vector<uint32_t> words;
+  std::vector<double> doubles;
+  std::vector<CellPtr> outputs;
+  std::vector<CheckFailure> checks;
+  int64_t live_bytes = 0;  // While it runs, its temporaries aside.
+};
+
+class Launcher {
+ public:
+  virtual ~Launcher() = default;
+  virtual Program compile(std::shared_ptr<const Source> source) = 0;
+  virtual void launch(Launch launch) = 0;
+  virtual MemoryMeter& memory() = 0;
+};
+
+}  // namespace torch_pjrt::runtime

@@ -1,0 +1,82 @@
+#include "runtime/platform.h"
+
+#include <unistd.h>
+
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+
+#include "base/key.h"
+#include "pjrt/compile_options.h"
+
+namespace torch_pjrt::runtime {
+namespace {
+
+constexpr int kDefaultCpuDevices = 4;
+
+std::string variable(const char* name) {
+  const char* value = std::getenv(name);
+  return str(name, "=", value != nullptr ? value : "", "\n");
+}
+
+// XLA:CPU compiles for the instruction sets of the machine that it runs on.
+std::string cpu_features() {
+  std::ifstream info("/proc/cpuinfo");
+  std::string features;
+  for (std::string line; std::getline(info, line) && !line.empty();) {
+    for (const char* field : {"model name", "flags", "Features", "CPU part"}) {
+      if (line.starts_with(field)) features += line + "\n";
+    }
+  }
+  return features;
+}
+
+pjrt::Client create_client(const Settings& settings) {
+  std::vector<pjrt::Option> options;
+  // The plugin logs a line when given this option, so it is left out where the default serves.
+  if (settings.platform == "cpu" && settings.device_count > kDefaultCpuDevices) {
+    options.push_back({"cpu_device_count", int64_t{settings.device_count}});
+  }
+  return pjrt::Client::create(pjrt::Plugin::load(settings.plugin_path), options);
+}
+
+Family family_named(const std::string& name) {
+  return name == "cpu" ? Family::kCpu : name == "tpu" ? Family::kTpu : Family::kOther;
+}
+
+}  // namespace
+
+Platform::Platform(const Settings& settings)
+    : client(create_client(settings)),
+      family(family_named(client.platform_name())),
+      devices(client.devices()) {
+  check(std::ssize(devices) >= settings.device_count, "expected ", settings.device_count,
+        " devices, but the plugin has ", devices.size(), "; set TORCH_PJRT_DEVICE_COUNT");
+  identity = str(compiler_identity(settings.plugin_path), client.platform_name(), "\n",
+                 client.platform_version(), "\n", devices.size(), " x ", devices.at(0).kind, "\n");
+  devices.resize(settings.device_count);
+  if (family != Family::kCpu) return;
+  identity += cpu_features();
+  for (pjrt::DeviceInfo& device : devices) {
+    device.memory_bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  }
+}
+
+std::string compile_options(Family family, int device_id) {
+  // Excess precision would make rounding depend on where work is cut.
+  std::vector<pjrt::Option> overrides{{"xla_allow_excess_precision", false}};
+  // The fast form drops NaN.
+  if (family == Family::kCpu) overrides.push_back({"xla_cpu_enable_fast_min_max", false});
+  return pjrt::compile_options(device_id, overrides);
+}
+
+std::string compiler_identity(const std::string& plugin_path) {
+  // The head of a library holds its build id and the extent of each segment.
+  std::string head(size_t{1} << 16, '\0');
+  std::ifstream(plugin_path, std::ios::binary).read(head.data(), std::ssize(head));
+  std::error_code ignored;
+  return str(std::filesystem::file_size(plugin_path, ignored), " ", hash_bytes(head), "\n",
+             variable("XLA_FLAGS"), variable("LIBTPU_INIT_ARGS"));
+}
+
+}  // namespace torch_pjrt::runtime

@@ -1,0 +1,30 @@
+// What the user chose. Python reads it from the environment when the device is first used.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace torch_pjrt::runtime {
+
+// A TPU that programs are also compiled for.
+struct Target {
+  std::string name;      // As the user wrote it: "v6e-1".
+  std::string topology;  // As libtpu has it: "v6e:1x1".
+  std::vector<int64_t> chips_per_host;
+};
+
+struct Settings {
+  std::string platform;
+  std::string plugin_path;
+  int device_count = 1;
+  std::string cache_folder;  // Empty for no disk cache.
+  int64_t cache_bytes = 0;
+  std::vector<Target> targets;
+  std::string libtpu_path;
+  std::string target_compiler_path;
+  bool launch_blocking = false;
+  bool fallback_is_error = false;
+};
+
+}  // namespace torch_pjrt::runtime

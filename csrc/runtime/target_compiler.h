@@ -1,0 +1,36 @@
+// Asks Google's TPU compiler whether it takes a program. libtpu runs in other processes, because
+// XLA answers some programs by aborting.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <optional>
+
+#include "runtime/settings.h"
+
+namespace torch_pjrt::runtime {
+
+class TargetCompiler {
+ public:
+  // Raises if libtpu cannot be loaded or does not know the target.
+  TargetCompiler(const Settings& settings, const Target& target);
+  ~TargetCompiler();
+
+  const std::string& name() const { return name_; }
+  // All that the answer depends on, apart from the text.
+  const std::string& identity() const { return identity_; }
+  // The compiler's words if it refuses. Threads may call this at once.
+  std::optional<std::string> refusal(const std::string& text);
+
+ private:
+  class Process;
+
+  std::string name_;
+  std::vector<std::string> command_;
+  std::string options_;
+  std::string identity_;
+  std::mutex mutex_;
+  std::vector<std::unique_ptr<Process>> idle_;
+};
+
+}  // namespace torch_pjrt::runtime
