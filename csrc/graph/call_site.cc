@@ -1,0 +1,37 @@
+#include "graph/call_site.h"
+
+#include <mutex>
+#include <unordered_map>
+#include <vector>
+
+namespace torch_pjrt::graph {
+namespace {
+
+struct Sites {
+  std::mutex mutex;
+  std::unordered_map<std::string, CallSite> numbers;
+  std::vector<std::string> names{"an unknown line"};
+};
+
+Sites& sites() {
+  static auto& all = *new Sites;
+  return all;
+}
+
+}  // namespace
+
+CallSite intern_site(const std::string& file_and_line) {
+  Sites& all = sites();
+  const std::scoped_lock lock(all.mutex);
+  const auto [entry, is_new] = all.numbers.try_emplace(file_and_line, all.names.size());
+  if (is_new) all.names.push_back(file_and_line);
+  return entry->second;
+}
+
+std::string site_name(CallSite site) {
+  Sites& all = sites();
+  const std::scoped_lock lock(all.mutex);
+  return all.names.at(site);
+}
+
+}  // namespace torch_pjrt::graph

@@ -1,0 +1,18 @@
+// Where to cut a run of ops into programs. Cutting at repeats lets every layer of a model share
+// one program, so compile time does not grow with depth. A pure function of the ops' hashes.
+#pragma once
+
+#include "base/key.h"
+
+namespace torch_pjrt::graph {
+
+constexpr int kShortestRepeat = 16;
+constexpr int kLongestRepeat = 512;
+// Work is started at this many pending ops even if nothing waits for it.
+constexpr int kMostPendingOps = 2048;
+
+// The end of each program. If more ops will follow, the last end is short of the whole, and what
+// remains is fewer than three of the longest repeats.
+std::vector<int> find_cuts(const Key& hashes, bool more_follow);
+
+}  // namespace torch_pjrt::graph

@@ -1,0 +1,31 @@
+// One op, lowered once for one signature.
+#pragma once
+
+#include <memory>
+
+#include "base/error.h"
+#include "stablehlo/type.h"
+
+namespace torch_pjrt::graph {
+
+struct Check {
+  ErrorKind kind;
+  std::string message;  // "{}" stands for the offending value.
+};
+
+// A function that takes `inputs`, then a scalar for each of `operands`. It gives `results`, then
+// an int64[2] for each of `checks`: whether it failed, and on what value.
+struct Fragment {
+  std::string op;
+  std::string text;
+  std::string target_text;  // Empty where the checked TPU's is the same.
+  std::vector<hlo::Type> inputs;
+  std::vector<hlo::DType> operands;  // float32, float64, int32, int64 or uint64.
+  std::vector<hlo::Type> results;
+  std::vector<Check> checks;
+  uint64_t id = 0;  // A hash of the texts.
+};
+
+using FragmentPtr = std::shared_ptr<const Fragment>;
+
+}  // namespace torch_pjrt::graph

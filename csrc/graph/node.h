@@ -1,0 +1,35 @@
+#pragma once
+
+#include <atomic>
+#include <span>
+
+#include "graph/call_site.h"
+#include "graph/fragment.h"
+#include "graph/value.h"
+
+namespace torch_pjrt::graph {
+
+// One recorded use of a fragment.
+struct Node {
+  std::span<const ValuePtr> inputs() const {
+    return std::span(values).first(fragment->inputs.size());
+  }
+  std::span<const ValuePtr> outputs() const {
+    return std::span(values).last(fragment->results.size());
+  }
+
+  FragmentPtr fragment;
+  std::vector<ValuePtr> values;
+  std::vector<uint64_t> operands;  // Bit patterns.
+  CallSite site = kUnknownSite;
+  // An op's nodes (reading its views, itself, writing back) are never cut apart.
+  uint64_t op_number = 0;
+};
+
+// Numbers passes over values, across all recorders.
+inline uint64_t new_pass() {
+  static std::atomic<uint64_t> passes;
+  return ++passes;
+}
+
+}  // namespace torch_pjrt::graph

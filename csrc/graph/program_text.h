@@ -1,0 +1,27 @@
+// Prints a program: a function for each distinct fragment, and a `main` that calls them.
+#pragma once
+
+#include "graph/fragment.h"
+#include "runtime/compiler.h"
+
+namespace torch_pjrt::graph {
+
+// Results are numbered from 0 in the order that they are made, and parameters -1, -2, ... in the
+// order of first use.
+struct ProgramText final : runtime::Source {
+  std::string text(runtime::Flavor flavor) const override;
+  std::vector<Part> parts(runtime::Flavor flavor) const override;
+  int64_t op_count() const override { return std::ssize(fragments); }
+
+  std::vector<FragmentPtr> fragments;
+  std::vector<int32_t> inputs;   // Of each fragment in turn.
+  std::vector<int32_t> outputs;  // The results that are kept.
+  std::vector<int32_t> donors;   // For each output, the parameter whose buffer it takes, or 0.
+};
+
+// Operands travel in one transfer of 32-bit words. float64 ones need a second: a TPU stores them
+// in a form of its own, which only a transfer makes.
+void pack_operand(hlo::DType dtype, uint64_t bits, std::vector<uint32_t>& words,
+                  std::vector<double>& doubles);
+
+}  // namespace torch_pjrt::graph

@@ -1,0 +1,131 @@
+#include "graph/recorder.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "graph/cuts.h"
+
+namespace torch_pjrt::graph {
+namespace {
+
+// An optimizer's ops come op by op over all parameters, and can be regrouped only as a whole.
+constexpr int kMostOptimizerOps = 1 << 16;
+// Pending work keeps its uploaded inputs alive.
+constexpr int64_t kMostUploadedBytes = int64_t{256} << 20;
+constexpr size_t kMostKnownCuts = 1024;
+
+}  // namespace
+
+void Recorder::begin_op(Phase phase) {
+  if (phase != phase_ || uploaded_bytes_ > kMostUploadedBytes) {
+    flush();
+  } else if (pending_ops_ >=
+             (phase.kind == Phase::kOptimizer ? kMostOptimizerOps : kMostPendingOps)) {
+    start(true);
+  }
+  phase_ = phase;
+  ++op_number_;
+}
+
+std::span<const ValuePtr> Recorder::append(FragmentPtr fragment, std::vector<ValuePtr> inputs,
+                                           std::vector<uint64_t> operands, CallSite site) {
+  if (nodes_.empty() || nodes_.back().op_number != op_number_) ++pending_ops_;
+  for (const hlo::Type& type : fragment->results) inputs.push_back(std::make_shared<Value>(type));
+  nodes_.push_back({std::move(fragment), std::move(inputs), std::move(operands), site, op_number_});
+  return nodes_.back().outputs();
+}
+
+ValuePtr Recorder::adopt(runtime::CellPtr cell, const hlo::Type& type) {
+  auto value = std::make_shared<Value>(type);
+  value->make_real(std::move(cell), launcher_.memory());
+  uploaded_bytes_ += value->bytes;
+  return value;
+}
+
+void Recorder::succeed(Value& old, Value& next) {
+  if (old.lineage == 0) old.lineage = ++lineages_;
+  next.lineage = old.lineage;
+}
+
+void Recorder::start(bool more_follow) {
+  uploaded_bytes_ = 0;
+  pending_ops_ = 0;
+  drop_dead_nodes();
+  if (nodes_.empty()) return;
+  if (phase_.kind == Phase::kOptimizer) group_by_parameter();
+
+  Key hashes;
+  std::vector<ptrdiff_t> starts;
+  for (ptrdiff_t i = 0; i < std::ssize(nodes_); ++i) {
+    if (i == 0 || nodes_[i].op_number != nodes_[i - 1].op_number) {
+      starts.push_back(i);
+      hashes.push_back(0);
+    }
+    hashes.back() = hash_combine(hashes.back(), nodes_[i].fragment->id);
+  }
+  const int ops = static_cast<int>(starts.size());
+  starts.push_back(std::ssize(nodes_));
+
+  int done = 0;
+  for (int end : cuts(std::move(hashes), more_follow)) {
+    programs_.launch({nodes_.begin() + starts[done], nodes_.begin() + starts[end]});
+    done = end;
+  }
+  nodes_.erase(nodes_.begin(), nodes_.begin() + starts[done]);
+  pending_ops_ = ops - done;
+}
+
+void Recorder::drop_dead_nodes() {
+  const auto is_unused = [](const ValuePtr& value) { return value.use_count() == 1; };
+  for (auto node = nodes_.rbegin(); node != nodes_.rend(); ++node) {
+    if (node->fragment->checks.empty() && std::ranges::all_of(node->outputs(), is_unused))
+      *node = {};
+  }
+  std::erase_if(nodes_, [](const Node& node) { return !node.fragment; });
+}
+
+// Brings together the nodes that pending values connect. Each parameter's update then fuses into
+// one pass over it, and the updates repeat from layer to layer.
+void Recorder::group_by_parameter() {
+  std::vector<int32_t> leader(nodes_.size());
+  std::iota(leader.begin(), leader.end(), 0);
+  const auto find = [&](int32_t i) {
+    while (leader[i] != i) i = leader[i] = leader[leader[i]];
+    return i;
+  };
+  const auto unite = [&](int32_t a, int32_t b) {
+    a = find(a);
+    b = find(b);
+    leader[std::max(a, b)] = std::min(a, b);
+  };
+
+  const uint64_t pass = new_pass();
+  std::vector<int32_t> order(leader);
+  for (int32_t i : order) {
+    if (i > 0 && nodes_[i].op_number == nodes_[i - 1].op_number) unite(i, i - 1);
+    for (const ValuePtr& input : nodes_[i].inputs()) {
+      if (input->pass == pass) unite(i, input->index);
+    }
+    for (const ValuePtr& output : nodes_[i].outputs()) {
+      output->pass = pass;
+      output->index = i;
+    }
+  }
+  for (int32_t i : order) leader[i] = find(i);
+  std::ranges::stable_sort(order, {}, [&](int32_t i) { return leader[i]; });
+
+  std::vector<Node> grouped;
+  grouped.reserve(nodes_.capacity());
+  for (int32_t i : order) grouped.push_back(std::move(nodes_[i]));
+  nodes_ = std::move(grouped);
+}
+
+const std::vector<int>& Recorder::cuts(Key hashes, bool more_follow) {
+  hashes.push_back(more_follow ? 1 : 0);
+  if (const auto known = known_cuts_.find(hashes); known != known_cuts_.end()) return known->second;
+  if (known_cuts_.size() >= kMostKnownCuts) known_cuts_.clear();
+  std::vector<int> ends = find_cuts({hashes.begin(), hashes.end() - 1}, more_follow);
+  return known_cuts_[std::move(hashes)] = std::move(ends);
+}
+
+}  // namespace torch_pjrt::graph

@@ -1,0 +1,52 @@
+// Pending work, and when it is started. What happens depends only on the ops and on which values
+// are alive: never on time, on work in flight or on what is cached.
+#pragma once
+
+#include "graph/programs.h"
+
+namespace torch_pjrt::graph {
+
+// Work is started whenever this changes.
+struct Phase {
+  enum Kind : uint8_t { kForward, kBackward, kOptimizer };
+
+  Kind kind = kForward;
+  int task = 0;  // Which backward pass.
+  bool operator==(const Phase&) const = default;
+};
+
+// The caller keeps other threads out.
+class Recorder {
+ public:
+  explicit Recorder(runtime::Launcher& launcher) : launcher_(launcher), programs_(launcher) {}
+
+  // Call before taking the op's inputs: a reference held here would count as a use.
+  void begin_op(Phase phase);
+  // Returns the results, in a span that lasts until work is started.
+  std::span<const ValuePtr> append(FragmentPtr fragment, std::vector<ValuePtr> inputs,
+                                   std::vector<uint64_t> operands, CallSite site);
+  // Takes in a buffer that was uploaded.
+  ValuePtr adopt(runtime::CellPtr cell, const hlo::Type& type);
+  // Notes that a storage which held `old` now holds `next`.
+  void succeed(Value& old, Value& next);
+  // Starts all pending work.
+  void flush() { start(false); }
+
+ private:
+  void start(bool more_follow);
+  void drop_dead_nodes();
+  void group_by_parameter();
+  const std::vector<int>& cuts(Key hashes, bool more_follow);
+
+  runtime::Launcher& launcher_;
+  Programs programs_;
+  std::vector<Node> nodes_;
+  Phase phase_;
+  uint64_t op_number_ = 0;
+  uint64_t lineages_ = 0;
+  int pending_ops_ = 0;
+  int64_t uploaded_bytes_ = 0;
+  std::unordered_map<Key, std::vector<int>, KeyHash> known_cuts_;
+};
+
+}  // namespace torch_pjrt::graph
