@@ -40,11 +40,4 @@ Value matmul(const Value& left, const Value& right) {
   return dot(left, right, {{rank - 1}, {rank - 2}, range(rank - 2), range(rank - 2)});
 }
 
-void expect_out_dtypes(const Call& c, const std::vector<DType>& dtypes) {
-  for (size_t i = 0; i < c.outs.size(); ++i) {
-    check(c.outs[i].dtype() == dtypes.at(i), "Expected out tensor to have dtype ", dtypes[i],
-          ", but got ", c.outs[i].dtype(), " instead");
-  }
-}
-
 }  // namespace torch_pjrt::ops

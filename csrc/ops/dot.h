@@ -12,7 +12,4 @@ Value dot(const Value& left, const Value& right, const DotDims& dims);
 // [..., m, k] by [..., k, n], with equal batch dimensions.
 Value matmul(const Value& left, const Value& right);
 
-// For ops that never cast into an `out=` tensor: each must have the dtype of its result.
-void expect_out_dtypes(const Call& c, const std::vector<DType>& dtypes);
-
 }  // namespace torch_pjrt::ops

@@ -31,13 +31,6 @@ DType requested_dtype(const Call& c, DType otherwise) {
   return dtype;
 }
 
-void expect_out_dtypes(const Call& c, const std::vector<DType>& dtypes) {
-  for (size_t i = 0; i < c.outs.size(); ++i) {
-    check(c.outs[i].dtype() == dtypes.at(i), "Expected out tensor to have dtype ", dtypes[i],
-          ", but got ", c.outs[i].dtype(), " instead");
-  }
-}
-
 void expect_elements(const Arg& x, const Dims& dims) {
   for (int64_t dim : dims) {
     check_as(ErrorKind::kIndex, x.size(dim) > 0, "Expected reduction dim ", dim,

@@ -13,8 +13,6 @@ Value reduction_result(const Call& c, const Value& reduced, const Dims& dims, DT
 DType requested_dtype(const Call& c, DType otherwise);
 // Sums and products of bool and integers are int64.
 constexpr DType total_dtype(DType t) { return is_inexact(t) ? t : kI64; }
-// For ops that do not cast to their `out=` tensors.
-void expect_out_dtypes(const Call& c, const std::vector<DType>& dtypes);
 // For ops with no identity: raises IndexError if one of `dims` has size 0.
 void expect_elements(const Arg& x, const Dims& dims);
 

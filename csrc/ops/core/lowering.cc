@@ -142,6 +142,13 @@ void expect_dims(const Arg& x, const Dims& dims) {
         x.dims());
 }
 
+void expect_out_dtypes(const Call& c, const std::vector<DType>& dtypes) {
+  for (size_t i = 0; i < c.outs.size(); ++i) {
+    check(c.outs[i].dtype() == dtypes.at(i), "Expected out tensor to have dtype ", dtypes[i],
+          ", but got ", c.outs[i].dtype(), " instead");
+  }
+}
+
 Dims wrap_dims(const Dims& dims, int64_t rank) {
   Dims wrapped;
   for (int64_t dim : dims) wrapped.push_back(wrap_dim(dim, rank));
@@ -201,7 +208,8 @@ Result column_major(const Value& value) {
 }
 
 Value checked_index(const Value& index, int64_t size, bool wrap, ErrorKind kind) {
-  const Value wide = byte_size(index.dtype()) < 4 || size > INT32_MAX ? convert(index, kI64) : index;
+  const Value wide =
+      byte_size(index.dtype()) < 4 || size > INT32_MAX ? convert(index, kI64) : index;
   require((wide >= (wrap ? -size : 0)) & (wide < size), kind,
           str("index {} is out of range for a dimension of size ", size), wide);
   return wrap ? select(wide < 0, wide + size, wide) : wide;

@@ -41,6 +41,8 @@ inline void expect_real(const Arg& x) { expect_dtype(!is_complex(x.dtype()), x.d
 void expect_same_dtype(const ArgRefs& args);
 void expect_rank(const Arg& x, int64_t least, int64_t most);
 void expect_dims(const Arg& x, const Dims& dims);
+// For ops that never cast into an `out=` tensor: each must have the dtype of its result.
+void expect_out_dtypes(const Call& c, const std::vector<DType>& dtypes);
 
 // Wrapped and sorted; a repeat raises. A scalar's only dimension is left out.
 Dims wrap_dims(const Dims& dims, int64_t rank);

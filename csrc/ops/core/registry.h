@@ -27,10 +27,13 @@ struct Row {
 
 // A file registers its ops with one static `const Table kOps{{"name", lowering}, ...}`.
 struct Table {
-  Table(std::initializer_list<Row> rows);
+  Table(std::initializer_list<Row> rows, const char* file = __builtin_FILE());
 };
 
 const std::map<std::string, Row, std::less<>>& registered_rows();
+// For the tests: names that have two rows, and how many lowerings each source file has run.
+const std::vector<std::string>& repeated_rows();
+std::map<std::string, int64_t> lowered_counts();
 
 // The family being lowered for. Asking marks the lowering as differing between families.
 runtime::Family target_family();

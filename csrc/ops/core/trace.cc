@@ -1,0 +1,255 @@
+#include "ops/core/trace.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "ops/core/lowering.h"
+
+namespace torch_pjrt::ops {
+namespace {
+
+// Thrown to leave a lowering early.
+struct Stop {
+  LoweredPtr lowered;
+};
+
+LayoutPtr layout_of(const Type& type, Dims order) {
+  if (order.empty()) order = range(std::ssize(type.dims));
+  check(std::ranges::is_permutation(order, range(std::ssize(type.dims))), order,
+        " does not order the dimensions of ", type);
+  Dims strides(type.dims.size());
+  int64_t stride = 1;
+  for (auto dim = order.rbegin(); dim != order.rend(); ++dim) {
+    strides[*dim] = stride;
+    stride *= std::max<int64_t>(type.dims[*dim], 1);
+  }
+  return std::make_shared<Layout>(Layout{type, std::move(strides)});
+}
+
+class Tracer {
+ public:
+  Tracer(const Environment& environment, Family family, const Call& call, Numbers numbers,
+         std::span<const int64_t> reads)
+      : environment(environment), family(family), call(call), numbers(numbers), reads(reads) {}
+  ~Tracer() { current_ = outer_; }
+  Tracer(const Tracer&) = delete;
+  Tracer& operator=(const Tracer&) = delete;
+
+  static Tracer& current() {
+    if (current_ == nullptr) fail("no lowering is running");
+    return *current_;
+  }
+
+  LoweredPtr run(const Lowering& lowering) {
+    try {
+      Results results = lowering(call);
+      fit_destinations(results);
+      return finish(results, false);
+    } catch (const Stop& stop) {
+      return stop.lowered;
+    }
+  }
+
+  LoweredPtr finish(const Results& results, bool is_probe) const {
+    auto lowered = std::make_shared<Lowered>();
+    Values returned;
+    const auto output = [&](const Result& result) {
+      Lowered::Output out{.layout = nullptr, .integer = result.integer};
+      if (!result.value.defined()) return out;
+      out.layout = layout_of(result.value.type(), result.order);
+      if (result.value.numel() == 0) return out;
+      out.result = static_cast<int>(returned.size());
+      returned.push_back(result.value);
+      return out;
+    };
+    for (const Result& result : results) lowered->results.push_back(output(result));
+    for (const auto& [tensor, value] : writes) {
+      if (!is_probe) lowered->writes.emplace_back(output(value)).tensor = tensor;
+    }
+    lowered->is_probe = is_probe;
+    if (returned.empty() && flags.empty()) return lowered;
+
+    auto fragment = std::make_shared<graph::Fragment>();
+    fragment->op = str("aten::", call.name, call.overload.empty() ? "" : ".", call.overload);
+    fragment->results = types_of(returned);
+    fragment->checks = checks;
+    Values parameters;
+    for (const auto& [tensor, value] : inputs) {
+      lowered->inputs.push_back(tensor);
+      parameters.push_back(value);
+    }
+    fragment->inputs = types_of(parameters);
+    for (const auto& [formula, value] : operands) {
+      lowered->operands.push_back(formula);
+      fragment->operands.push_back(value.dtype());
+      parameters.push_back(value);
+    }
+    returned.insert(returned.end(), flags.begin(), flags.end());
+    fragment->text = function.text(parameters, returned);
+    // Equal texts can differ in which of their results are checks.
+    fragment->id =
+        hash_combine(hash_combine(hash_bytes(fragment->text), flags.size()), inputs.size());
+    lowered->fragment = std::move(fragment);
+    lowered->is_random = is_random;
+    return lowered;
+  }
+
+  const Environment& environment;
+  const Family family;
+  const Call& call;
+  const Numbers numbers;
+  std::span<const int64_t> reads;
+
+  Function function;
+  std::vector<Signatures::Step> steps;
+  std::map<int, Value> inputs;
+  std::vector<std::pair<Formula, Value>> operands;
+  std::map<int, Value> writes;
+  std::vector<graph::Check> checks;
+  Values flags;
+  bool is_random = false;
+  bool asked_family = false;
+
+ private:
+  void fit_destinations(Results& results) const {
+    const auto fit = [](Result& result, const Arg& destination) {
+      if (!result.value.defined() || !destination.defined()) return;
+      check(can_cast(result.value.dtype(), destination.dtype()), "result type ",
+            result.value.dtype(), " can't be cast to the desired output type ",
+            destination.dtype());
+      result.value = cast(result.value, destination.dtype());
+    };
+    for (size_t i = 0; i < std::min(results.size(), call.outs.size()); ++i) {
+      fit(results[i], call.outs[i]);
+    }
+    if (!call.in_place || results.empty()) return;
+    check(results[0].value.dims() == call[0].dims(), "output with shape ", call[0].dims(),
+          " doesn't match the broadcast shape ", results[0].value.dims());
+    fit(results[0], call[0]);
+  }
+
+  static inline thread_local Tracer* current_ = nullptr;
+  Tracer* outer_ = std::exchange(current_, this);
+};
+
+// `lowered` with the text that a TPU would get, where that differs.
+LoweredPtr with_target_text(const LoweredPtr& lowered, const LoweredPtr& for_tpu) {
+  if (!lowered->fragment || !for_tpu->fragment) return lowered;
+  const graph::Fragment &own = *lowered->fragment, &other = *for_tpu->fragment;
+  if (own.text == other.text) return lowered;
+  check(
+      own.inputs == other.inputs && own.operands == other.operands && own.results == other.results,
+      "a quirk changed the operands or results of its lowering");
+  auto fragment = std::make_shared<graph::Fragment>(own);
+  fragment->target_text = other.text;
+  fragment->id = hash_combine(own.id, other.id);
+  auto both = std::make_shared<Lowered>(*lowered);
+  both->fragment = std::move(fragment);
+  return both;
+}
+
+}  // namespace
+
+Traced trace(const Environment& environment, const Lowering& lowering, const Call& call,
+             Numbers numbers, std::span<const int64_t> reads) {
+  try {
+    Tracer tracer(environment, environment.family, call, numbers, reads);
+    LoweredPtr lowered = tracer.run(lowering);
+    if (environment.checks_tpu && tracer.asked_family && environment.family != Family::kTpu) {
+      Tracer second(environment, Family::kTpu, call, numbers, reads);
+      lowered = with_target_text(lowered, second.run(lowering));
+    }
+    return {std::move(tracer.steps), std::move(lowered)};
+  } catch (const Error& error) {
+    fail_as(error.kind(), call.name, ": ", error.what());
+  }
+}
+
+Value traced_input(const Arg& tensor) {
+  if (tensor.numel() == 0) return zeros(tensor.type);
+  Tracer& tracer = Tracer::current();
+  Value& value = tracer.inputs[tensor.index];
+  if (!value.defined()) value = tracer.function.parameter(tensor.type);
+  return value;
+}
+
+Value traced_operand(DType dtype, Formula formula) {
+  Tracer& tracer = Tracer::current();
+  return tracer.operands.emplace_back(std::move(formula), tracer.function.parameter({dtype, {}}))
+      .second;
+}
+
+uint64_t ask(Signatures::Question question) {
+  Tracer& tracer = Tracer::current();
+  const uint64_t answer = question(tracer.numbers);
+  tracer.steps.push_back({std::move(question), nullptr, answer});
+  return answer;
+}
+
+Numbers traced_numbers() { return Tracer::current().numbers; }
+
+Family target_family() {
+  Tracer& tracer = Tracer::current();
+  tracer.asked_family = true;
+  return tracer.family;
+}
+
+DType default_dtype() {
+  const auto current = Tracer::current().environment.default_dtype;
+  return static_cast<DType>(ask([=](Numbers) { return static_cast<uint64_t>(current()); }));
+}
+
+Precision matmul_precision(DType dtype) {
+  // One bfloat16 pass is exact for bfloat16 and float8, but would round float16.
+  if (!is_inexact(dtype) || dtype == kBF16 || byte_size(dtype) == 1) return Precision::kDefault;
+  if (real_of(dtype) != kF32) return Precision::kHighest;
+  const auto current = Tracer::current().environment.float32_precision;
+  return static_cast<Precision>(ask([=](Numbers) { return static_cast<uint64_t>(current()); }));
+}
+
+void Call::write(const Arg& tensor, const Value& value) const {
+  check(tensor.kind == Arg::kTensor, "expected ", tensor.name, " to be a tensor on the device");
+  check(value.dims() == tensor.dims(), "cannot write ", value.type(), " into ", tensor.name,
+        " of shape ", tensor.dims());
+  Tracer::current().writes[tensor.index] = cast(value, tensor.dtype());
+}
+
+void require(const Value& ok, ErrorKind kind, std::string message, const Value& culprit) {
+  if (ok.numel() == 0) return;
+  const Dims all = range(ok.rank());
+  const Value failed = convert(reduce_sum(~ok, all), kI64);
+  const Value shown =
+      culprit.defined()
+          ? convert(reduce_max(select(ok, lowest(culprit.dtype()), culprit), all), kI64)
+          : failed;
+  Tracer& tracer = Tracer::current();
+  tracer.flags.push_back(stack({failed, shown}, 0));
+  tracer.checks.push_back({kind, std::move(message)});
+}
+
+int64_t read_back(const Value& count) {
+  Tracer& tracer = Tracer::current();
+  LoweredPtr probe = tracer.finish(convert(reshape(count, {}), kI64), true);
+  if (tracer.reads.empty()) throw Stop{std::move(probe)};
+  const int64_t answer = tracer.reads[0];
+  tracer.reads = tracer.reads.subspan(1);
+  tracer.steps.push_back({nullptr, std::move(probe), static_cast<uint64_t>(answer)});
+  return answer;
+}
+
+Value random_key() {
+  Tracer::current().is_random = true;
+  Values parts;
+  for (int index : {kSeedNumber, kOffsetNumber}) {
+    parts.push_back(traced_operand(kU64, [=](Numbers numbers) { return numbers[index]; }));
+  }
+  return stack(parts, 0);
+}
+
+void unsupported(const std::string& why) {
+  auto lowered = std::make_shared<Lowered>();
+  lowered->unsupported = why;
+  throw Stop{std::move(lowered)};
+}
+
+}  // namespace torch_pjrt::ops

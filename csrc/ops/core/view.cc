@@ -1,0 +1,244 @@
+#include "ops/core/view.h"
+
+#include <algorithm>
+
+#include "ops/core/lowering.h"
+
+namespace torch_pjrt::ops {
+namespace {
+
+int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+Value resize_flat(const Value& flat, int64_t size) {
+  if (size <= flat.numel()) return slice_dim(flat, 0, 0, size);
+  return pad_dim(flat, constant(0, flat.dtype()), 0, 0, size - flat.numel());
+}
+
+// The same bytes as another dtype, in one dimension.
+Value reinterpret(const Value& flat, DType dtype) {
+  if (flat.dtype() == dtype) return flat;
+  if (flat.dtype() == kBool) return reinterpret(convert(flat, kU8), dtype);
+  if (dtype == kBool) return ne(reinterpret(flat, kU8), 0);
+  if (is_complex(flat.dtype())) {
+    return reinterpret(flatten(stack({real(flat), imag(flat)}, 1)), dtype);
+  }
+  const auto in_rows = [](const Value& x, int64_t width) {
+    return reshape(resize_flat(x, ceil_div(x.numel(), width) * width), {-1, width});
+  };
+  if (is_complex(dtype)) {
+    const Value pairs = in_rows(reinterpret(flat, real_of(dtype)), 2);
+    return make_complex(index_dim(pairs, 1, 0), index_dim(pairs, 1, 1));
+  }
+  const int64_t ratio = byte_size(dtype) / byte_size(flat.dtype());
+  return flatten(bitcast(ratio > 1 ? in_rows(flat, ratio) : flat, dtype));
+}
+
+Dims by_falling_stride(Dims dims, const Dims& strides) {
+  std::ranges::stable_sort(dims, std::greater(), [&](int64_t dim) { return strides[dim]; });
+  return dims;
+}
+
+// Seen as a row-major array with these strides, a storage holds the view as a box of these
+// extents. Slicing that array is far cheaper than a gather.
+struct Box {
+  Dims strides;
+  Dims extents;
+
+  bool is_nested() const {
+    for (size_t i = 1; i < strides.size(); ++i) {
+      if (strides[i - 1] % strides[i] != 0 || extents[i] > strides[i - 1] / strides[i])
+        return false;
+    }
+    return true;
+  }
+
+  Dims array_dims(int64_t capacity) const {
+    Dims dims{ceil_div(capacity, strides[0])};
+    for (size_t i = 1; i < strides.size(); ++i) dims.push_back(strides[i - 1] / strides[i]);
+    return dims;
+  }
+
+  int64_t start(size_t level, int64_t offset) const {
+    return (level == 0 ? offset : offset % strides[level - 1]) / strides[level];
+  }
+
+  // False where a row of the view runs over the end of a row of the array.
+  bool holds(int64_t offset) const {
+    for (size_t i = 1; i < strides.size(); ++i) {
+      if (start(i, offset) + extents[i] > strides[i - 1] / strides[i]) return false;
+    }
+    return true;
+  }
+
+  // Adds a level at `stride` where one fits, so that the array keeps a dimension of the base: on a
+  // TPU, merging dimensions can move the whole array.
+  void split_at(int64_t stride) {
+    const auto level = std::ranges::find_if(strides, [&](int64_t s) { return s <= stride; });
+    const ptrdiff_t i = level - strides.begin();
+    if (*level == stride || stride % *level != 0 || (i > 0 && strides[i - 1] % stride != 0)) return;
+    const int64_t row = stride / *level, extent = extents[i];
+    if (extent > row && extent % row != 0) return;
+    extents[i] = std::min(extent, row);
+    extents.insert(extents.begin() + i, ceil_div(extent, row));
+    strides.insert(level, stride);
+  }
+};
+
+template <class Function>
+Scalar of_offset(const Scalar& offset, Function function) {
+  return Scalar::combine(Number::kInteger, offset, 0, [=](const Number& x, const Number&) {
+    return Number::of(static_cast<int64_t>(function(x.integer)));
+  });
+}
+
+class View {
+ public:
+  explicit View(const Call& c)
+      : base_(c[kViewBase]),
+        window_(c[kViewWindow]),
+        offset_(c[kViewOffset].scalar()),
+        capacity_(c[kViewCapacity].integers()[0]),
+        base_order_(by_falling_stride(range(base_.rank()), base_.strides)) {
+    for (int64_t dim = 0; dim < window_.rank(); ++dim) {
+      if (window_.size(dim) > 1 && window_.strides[dim] > 0) moving_.push_back(dim);
+    }
+    order_ = by_falling_stride(moving_, window_.strides);
+  }
+
+  Value read() const {
+    const Dims sizes = pick(window_.dims(), order_);
+    const std::optional<Box> box = solve();
+    Value part;
+    if (box) {
+      part = as_array(*box);
+      part = reshape(dynamic_slice(part, starts(*box), box->extents), sizes);
+    } else {
+      part = gather(flat(), {0}, {addresses()});
+    }
+    return broadcast_in_dim(transpose(part, inverse_permutation(ranks())), window_.dims(), moving_);
+  }
+
+  Result write(Value update) const {
+    // Along a stride of 0, every element lands in one place.
+    for (int64_t dim : other_dims(window_.rank(), moving_)) update = slice_dim(update, dim, 0, 1);
+    update = transpose(reshape(update, pick(window_.dims(), moving_)), ranks());
+    const std::optional<Box> box = solve();
+    Value array = box ? as_array(*box) : flat();
+    array = box ? dynamic_update_slice(array, reshape(update, box->extents), starts(*box))
+                : scatter(array, {0}, {addresses()}, update);
+
+    // Keeping the base's type lets the update happen in place.
+    if (base_.defined() && base_.dtype() == array.dtype() && base_.numel() == capacity_) {
+      array = reshape(resize_flat(flatten(array), capacity_), pick(base_.dims(), base_order_));
+      return {transpose(array, inverse_permutation(base_order_)), base_order_};
+    }
+    return array.numel() == capacity_ ? array : resize_flat(flatten(array), capacity_);
+  }
+
+ private:
+  // The position in `moving_` of each of `order_`.
+  Dims ranks() const {
+    return by_falling_stride(range(std::ssize(moving_)), pick(window_.strides, moving_));
+  }
+
+  Value flat() const {
+    if (!base_.defined()) return zeros({window_.type.dtype, {capacity_}});
+    const Value stored = flatten(transpose(base_.value(), base_order_));
+    return resize_flat(reinterpret(stored, window_.type.dtype), capacity_);
+  }
+
+  Value as_array(const Box& box) const {
+    const Dims dims = box.array_dims(capacity_);
+    return reshape(resize_flat(flat(), product(dims)), dims);
+  }
+
+  std::optional<Box> solve() const {
+    Box plain;
+    for (int64_t dim : order_) {
+      const int64_t stride = window_.strides[dim], size = window_.size(dim);
+      if (!plain.strides.empty() && plain.strides.back() == stride * size) {
+        plain.strides.back() = stride;
+        plain.extents.back() *= size;
+      } else {
+        plain.strides.push_back(stride);
+        plain.extents.push_back(size);
+      }
+    }
+    if (plain.strides.empty() || plain.strides.back() > 1) {
+      plain.strides.push_back(1);
+      plain.extents.push_back(1);
+    }
+    if (!plain.is_nested()) return std::nullopt;
+    if (product(plain.extents) == capacity_) return plain;
+
+    Box refined = plain;
+    for (int64_t dim : base_order_) {
+      if (base_.size(dim) > 1 && base_.dtype() == window_.type.dtype) {
+        refined.split_at(base_.strides[dim]);
+      }
+    }
+    for (const Box& box : {refined, plain}) {
+      if (of_offset(offset_, [=](int64_t offset) { return box.holds(offset); }) == 1) return box;
+    }
+    return std::nullopt;
+  }
+
+  // Starts are operands, so that a loop index compiles nothing. The exception is one of a few
+  // equal pieces of the last dimension, as from `chunk`, where a TPU gains most from a constant.
+  Values starts(const Box& box) const {
+    const Dims dims = box.array_dims(capacity_);
+    const DType dtype = std::ranges::max(dims) <= INT32_MAX ? kI32 : kI64;
+    Values starts;
+    for (size_t i = 0; i < dims.size(); ++i) {
+      const int64_t extent = box.extents[i];
+      Scalar start = of_offset(offset_, [=](int64_t offset) { return box.start(i, offset); });
+      if (extent == dims[i]) {
+        start = 0;
+      } else if (i > 0 && i + 1 == dims.size() && extent > 1 && dims[i] % extent == 0 &&
+                 dims[i] / extent <= 4 &&
+                 of_offset(start, [=](int64_t at) { return at % extent; }) == 0) {
+        start = start.integer();
+      }
+      starts.push_back(start.as(dtype));
+    }
+    return starts;
+  }
+
+  Value addresses() const {
+    const DType dtype = capacity_ <= INT32_MAX ? kI32 : kI64;
+    const Dims sizes = pick(window_.dims(), order_);
+    Value address = offset_.as(dtype);
+    for (int64_t i = 0; i < std::ssize(sizes); ++i) {
+      address = address + (iota(dtype, sizes, i) * window_.strides[order_[i]]);
+    }
+    return address;
+  }
+
+  const Arg& base_;
+  const Arg& window_;
+  const Scalar offset_;
+  const int64_t capacity_;
+  const Dims base_order_;
+  Dims moving_;  // The dimensions along which the address changes.
+  Dims order_;   // The same, slowest first.
+};
+
+// Its own inverse.
+Value with_signs(Value x, const Call& c) {
+  const Dims signs = c[kViewSigns].integers();
+  if (signs[0] != 0) x = conj(x);
+  return signs[1] != 0 ? -x : x;
+}
+
+}  // namespace
+
+Results read_view(const Call& c) {
+  if (!c[kViewBase].defined()) return zeros(c[kViewWindow].type);
+  return with_signs(View(c).read(), c);
+}
+
+Results write_view(const Call& c) { return View(c).write(with_signs(c[kViewWindow].value(), c)); }
+
+Results converting_copy(const Call& c) { return broadcast_to(c[1].as(c[0].dtype()), c[0].dims()); }
+
+}  // namespace torch_pjrt::ops
