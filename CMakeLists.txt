@@ -1,0 +1,68 @@
+cmake_minimum_required(VERSION 3.24)
+project(torch_pjrt LANGUAGES CXX)
+
+option(TORCH_PJRT_IN_PLACE "Put the binaries beside the Python sources" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+find_program(CMAKE_CXX_COMPILER_LAUNCHER ccache)
+if(NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER "")
+endif()
+if(TORCH_PJRT_IN_PLACE)
+  set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${PROJECT_SOURCE_DIR}/torch_pjrt")
+  set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_SOURCE_DIR}/torch_pjrt")
+endif()
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Threads REQUIRED)
+
+# TorchConfig.cmake is avoided: for a CUDA build of PyTorch it demands a CUDA toolkit.
+function(ask_python variable expression)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c
+            "from importlib import metadata, util; print(${expression})"
+    OUTPUT_VARIABLE answer OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  set(${variable} "${answer}" PARENT_SCOPE)
+endfunction()
+ask_python(TORCH_ROOT "util.find_spec('torch').submodule_search_locations[0]")
+ask_python(PLUGIN_ROOT "util.find_spec('xla_plugins.xla_cpu_pjrt').submodule_search_locations[0]")
+
+add_compile_options(-Wall)
+include_directories(csrc)
+include_directories(SYSTEM "${PLUGIN_ROOT}/include")
+
+function(add_layer name)
+  list(TRANSFORM ARGN PREPEND csrc/)
+  file(GLOB sources CONFIGURE_DEPENDS ${ARGN})
+  list(FILTER sources EXCLUDE REGEX "_main\\.cc$")
+  add_library(${name} OBJECT ${sources})
+endfunction()
+
+add_layer(pjrt pjrt/*.cc)
+add_layer(core stablehlo/*.cc runtime/*.cc graph/*.cc ops/core/*.cc)
+# A lowering runs once for each signature, so optimising it would only lengthen the build.
+add_layer(lowerings ops/*.cc)
+target_compile_options(lowerings PRIVATE -O0)
+add_layer(backend backend/*.cc)
+target_include_directories(backend SYSTEM PUBLIC "${TORCH_ROOT}/include")
+target_compile_definitions(backend PRIVATE AT_PER_OPERATOR_HEADERS)  # Far fewer headers to read.
+
+Python_add_library(_C MODULE WITH_SOABI csrc/python/module.cc)
+# Optimised objects come first, so that the linker keeps their copy of a shared template. PyTorch's
+# libraries need no search path: `import torch` has loaded them.
+target_link_directories(_C PRIVATE "${TORCH_ROOT}/lib")
+target_link_libraries(_C PRIVATE backend core pjrt lowerings c10 torch_cpu torch_python
+                                 Threads::Threads ${CMAKE_DL_LIBS})
+set_target_properties(_C PROPERTIES SKIP_BUILD_RPATH ON)
+
+add_executable(_target_compiler csrc/runtime/target_compiler_main.cc)
+target_link_libraries(_target_compiler PRIVATE pjrt Threads::Threads ${CMAKE_DL_LIBS})
+
+install(TARGETS _C _target_compiler DESTINATION torch_pjrt)

@@ -1,0 +1,102 @@
+#include "backend/context.h"
+
+#include <ATen/Context.h>
+#include <c10/core/DefaultDtype.h>
+#include <pthread.h>
+
+#include "backend/dtypes.h"
+
+namespace torch_pjrt::backend {
+namespace {
+
+std::atomic<Context*> opened;
+std::atomic<bool> forked;
+std::atomic<int> devices{1};
+
+hlo::DType default_dtype() { return stored_dtype(c10::get_default_dtype_as_scalartype()); }
+
+// Read from the per-backend flags, because the plain getter raises once a script has set those.
+hlo::Precision float32_precision() {
+  const auto of = [](at::Float32Backend backend) {
+    return at::globalContext().float32Precision(backend, at::Float32Op::MATMUL);
+  };
+  if (of(at::Float32Backend::CUDA) != at::Float32Precision::TF32) return hlo::Precision::kHighest;
+  const bool medium = of(at::Float32Backend::MKLDNN) == at::Float32Precision::BF16;
+  return medium ? hlo::Precision::kDefault : hlo::Precision::kHigh;
+}
+
+}  // namespace
+
+void Queue::flush() {
+  const std::scoped_lock lock(mutex);
+  recorder.flush();
+}
+
+void Queue::synchronize() {
+  flush();
+  device.synchronize();
+}
+
+Context::Context(runtime::Settings chosen)
+    : settings(std::move(chosen)),
+      platform(settings),
+      compiler(platform, settings),
+      signatures({platform.family, !settings.targets.empty(), default_dtype, float32_precision}) {
+  for (int i = 0; i < settings.device_count; ++i) queues.emplace_back(platform, compiler, i);
+}
+
+void set_device_count(int count) { devices = count; }
+
+c10::DeviceIndex device_count() { return static_cast<c10::DeviceIndex>(devices); }
+
+void open(runtime::Settings settings) {
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
+  if (opened != nullptr) return;
+  settings.device_count = devices;
+  opened = new Context(std::move(settings));
+  pthread_atfork(nullptr, nullptr, [] { forked = true; });
+}
+
+bool is_open() { return opened != nullptr && !forked; }
+
+bool is_in_bad_fork() { return forked; }
+
+std::vector<std::string> shut_down() {
+  std::vector<std::string> errors;
+  if (!is_open()) return errors;
+  for (Queue& queue : context().queues) {
+    try {
+      queue.device.synchronize();
+    } catch (const Error& error) {
+      errors.emplace_back(error.what());
+    }
+  }
+  return errors;
+}
+
+Context& context() {
+  if (forked) {
+    fail(
+        "the \"tpu\" device cannot be used in a forked child of a process that has used it; "
+        "start workers with multiprocessing's \"spawn\" method");
+  }
+  if (opened == nullptr) python_hooks.open();
+  return *opened;
+}
+
+Queue& queue_of(c10::DeviceIndex index) { return context().queues[checked_index(index)]; }
+
+c10::DeviceIndex& current_device() {
+  thread_local c10::DeviceIndex index = 0;
+  return index;
+}
+
+c10::DeviceIndex checked_index(c10::DeviceIndex index) {
+  if (index < 0) return current_device();
+  TORCH_CHECK(index < device_count(), "there is no device tpu:", int{index},
+              "; the device count is ", int{device_count()});
+  return index;
+}
+
+}  // namespace torch_pjrt::backend

@@ -1,0 +1,65 @@
+// The process's one open platform, and which device a thread is on.
+#pragma once
+
+#include <c10/core/Device.h>
+
+#include "graph/recorder.h"
+#include "ops/core/signature.h"
+#include "runtime/device.h"
+
+namespace torch_pjrt::backend {
+
+constexpr c10::DeviceType kDeviceType = c10::DeviceType::PrivateUse1;
+
+// One for each device, not for each thread: backward runs on another thread.
+struct Queue {
+  Queue(const runtime::Platform& platform, runtime::Compiler& compiler, int index)
+      : device(platform, compiler, index), recorder(device) {}
+
+  void flush();
+  void synchronize();
+
+  runtime::Device device;
+  // Guards the recorder and the device's storages. Never take Python's lock while holding it.
+  std::mutex mutex;
+  graph::Recorder recorder;
+};
+
+// Never destroyed: tensors and the plugin's threads outlive static destructors.
+struct Context {
+  explicit Context(runtime::Settings chosen);
+
+  const runtime::Settings settings;
+  const runtime::Platform platform;
+  runtime::Compiler compiler;
+  ops::Signatures signatures;
+  std::deque<Queue> queues;
+};
+
+// What only Python can do. Both take its lock.
+struct PythonHooks {
+  void (*open)();
+  graph::CallSite (*call_site)();
+};
+inline PythonHooks python_hooks;
+
+// The autograd engine asks for the count before any plugin is open.
+void set_device_count(int count);
+c10::DeviceIndex device_count();
+
+void open(runtime::Settings settings);
+bool is_open();
+// In a child of a process that had opened the plugin, whose threads a fork does not copy.
+bool is_in_bad_fork();
+// Waits for started work, and returns the errors that nobody was told of.
+std::vector<std::string> shut_down();
+
+// These open the platform on first use.
+Context& context();
+Queue& queue_of(c10::DeviceIndex index);
+
+c10::DeviceIndex& current_device();
+// -1 becomes the current device. Raises for one that does not exist.
+c10::DeviceIndex checked_index(c10::DeviceIndex index);
+
+}  // namespace torch_pjrt::backend

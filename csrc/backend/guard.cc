@@ -1,0 +1,142 @@
+// Devices, streams and events. A device runs its work in the order of recording, which satisfies
+// every ordering that streams can ask for, so a stream is only a name.
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+
+#include "backend/context.h"
+#include "backend/dtypes.h"
+#include "backend/errors.h"
+
+namespace torch_pjrt::backend {
+namespace {
+
+using Mark = std::shared_future<runtime::Device::Time>;
+
+Mark mark(c10::DeviceIndex device) {
+  return guarded([&] {
+    Queue& queue = queue_of(device);
+    queue.flush();
+    return queue.device.mark();
+  });
+}
+
+bool is_reached(const Mark& mark) {
+  return mark.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+}
+
+// An untimed event is marked only when someone asks about it: FSDP records several in each layer,
+// and they must not cut the work.
+struct Event {
+  const Mark& marked() {
+    std::call_once(once, [&] { reached = mark(device); });
+    return reached;
+  }
+
+  c10::DeviceIndex device = 0;
+  std::once_flag once;
+  Mark reached;
+};
+
+class Guard final : public c10::impl::DeviceGuardImplInterface {
+ public:
+  c10::DeviceType type() const override { return kDeviceType; }
+  c10::DeviceIndex deviceCount() const noexcept override { return device_count(); }
+  c10::Device getDevice() const override { return {kDeviceType, current_device()}; }
+  void setDevice(c10::Device device) const override { exchangeDevice(device); }
+
+  c10::Device exchangeDevice(c10::Device device) const override {
+    return {kDeviceType, std::exchange(current_device(), checked_index(device.index()))};
+  }
+
+  void uncheckedSetDevice(c10::Device device) const noexcept override {
+    if (device.has_index()) current_device() = device.index();
+  }
+
+  c10::DeviceCapability getDeviceCapability(c10::Device /*device*/) const override {
+    c10::DeviceCapability capability;
+    uint64_t& bits = capability.capability_data.capability_bits;
+    bits = 0;
+    for (c10::ScalarType type : kScalarTypes) bits |= uint64_t{1} << static_cast<int>(type);
+    return capability;
+  }
+
+  c10::Stream getStream(c10::Device device) const override {
+    return stream(device, current_stream(device.index()));
+  }
+
+  c10::Stream getDefaultStream(c10::Device device) const override { return stream(device, 0); }
+
+  c10::Stream getNewStream(c10::Device device, int /*priority*/) const override {
+    static std::atomic<c10::StreamId> made;
+    return stream(device, ++made);
+  }
+
+  c10::Stream getStreamFromGlobalPool(c10::Device device, bool /*high_priority*/) const override {
+    return getNewStream(device, 0);
+  }
+
+  c10::Stream exchangeStream(c10::Stream next) const override {
+    return stream(next.device(), std::exchange(current_stream(next.device_index()), next.id()));
+  }
+
+  bool queryStream(const c10::Stream& stream) const override {
+    return !is_open() || guarded([&] {
+      Queue& queue = queue_of(stream.device_index());
+      queue.flush();
+      return queue.device.is_idle();
+    });
+  }
+
+  void synchronizeStream(const c10::Stream& stream) const override {
+    synchronizeDevice(stream.device_index());
+  }
+
+  void synchronizeDevice(const c10::DeviceIndex device) const override {
+    guarded([&] { queue_of(device).synchronize(); });
+  }
+
+  void record(void** event, const c10::Stream& stream, const c10::DeviceIndex /*device*/,
+              const c10::EventFlag flag) const override {
+    auto fresh = std::make_unique<Event>();
+    fresh->device = stream.device_index();
+    if (flag == c10::EventFlag::BACKEND_DEFAULT) fresh->marked();  // enable_timing=True
+    destroyEvent(std::exchange(*event, fresh.release()), 0);
+  }
+
+  void destroyEvent(void* event, const c10::DeviceIndex /*device*/) const noexcept override {
+    delete static_cast<Event*>(event);
+  }
+
+  // Work on another device reaches this one only through a copy, which waits for its source.
+  void block(void* /*event*/, const c10::Stream& /*stream*/) const override {}
+
+  bool queryEvent(void* event) const override {
+    return event == nullptr || is_reached(static_cast<Event*>(event)->marked());
+  }
+
+  void synchronizeEvent(void* event) const override {
+    if (event == nullptr) return;
+    Event& recorded = *static_cast<Event*>(event);
+    recorded.marked().wait();
+    guarded([&] { queue_of(recorded.device).device.raise_unreported(); });
+  }
+
+  double elapsedTime(void* start, void* end, const c10::DeviceIndex /*device*/) const override {
+    const auto time = [](void* event) { return static_cast<Event*>(event)->marked().get(); };
+    return std::chrono::duration<double, std::milli>(time(end) - time(start)).count();
+  }
+
+ private:
+  static c10::Stream stream(c10::Device device, c10::StreamId id) {
+    return c10::Stream(c10::Stream::UNSAFE, {kDeviceType, checked_index(device.index())}, id);
+  }
+
+  static c10::StreamId& current_stream(c10::DeviceIndex device) {
+    thread_local std::array<c10::StreamId, INT8_MAX> ids{};
+    return ids[checked_index(device)];
+  }
+};
+
+C10_REGISTER_GUARD_IMPL(PrivateUse1, Guard);
+
+}  // namespace
+}  // namespace torch_pjrt::backend

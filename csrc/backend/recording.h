@@ -1,0 +1,71 @@
+// The device's lock, held for one op, and the way from tensors to values and back.
+#pragma once
+
+#include <ATen/core/TensorBase.h>
+
+#include "backend/context.h"
+#include "backend/storage.h"
+
+namespace torch_pjrt::backend {
+
+// How a tensor addresses its storage. It borrows from the tensor.
+struct Window {
+  explicit Window(const at::TensorBase& tensor);
+
+  // One past its last byte.
+  int64_t end_byte() const;
+  // Whether the storage's value is exactly this tensor.
+  bool shows_value() const;
+
+  Slot* slot;
+  hlo::DType dtype;
+  c10::IntArrayRef sizes;
+  c10::IntArrayRef strides;
+  int64_t offset;
+  bool conjugated;
+  bool negated;
+  bool dense;
+};
+
+// Which phase an op belongs to, given whether it acts on lists of tensors as optimizers' ops do.
+graph::Phase current_phase(bool per_tensor = false);
+
+void append_layout(Key& key, c10::IntArrayRef sizes, c10::IntArrayRef strides);
+
+// No tensor may be destroyed while one of these lives: that can take Python's lock.
+class Recording {
+ public:
+  Recording(Queue& queue, graph::Phase phase) : queue_(queue), lock_(queue.mutex) {
+    queue.recorder.begin_op(phase);
+  }
+
+  // The tensors must not be empty.
+  graph::ValuePtr read(const Window& window);
+  // `layout` saves making one, if it happens to be the window's.
+  void write(const Window& window, graph::ValuePtr value, const ops::LayoutPtr& layout = nullptr);
+
+  std::span<const graph::ValuePtr> append(const ops::Lowered& lowered,
+                                          std::vector<graph::ValuePtr> inputs, ops::Numbers numbers,
+                                          graph::CallSite site = graph::kUnknownSite);
+
+  graph::Recorder& recorder() { return queue_.recorder; }
+
+ private:
+  struct Laid {
+    graph::ValuePtr value;
+    ops::LayoutPtr layout;
+  };
+
+  // Reads the window, or with `update` gives the storage's value after writing to it.
+  Laid through_view(const Window& window, graph::ValuePtr update);
+  void type_raw_bytes(const Window& window);
+  void assign(Slot& slot, Laid laid);
+
+  Queue& queue_;
+  std::scoped_lock<std::mutex> lock_;
+};
+
+// Starts pending work, and copies a value of the queue's to the host in row-major order.
+void download(Queue& queue, const graph::ValuePtr& value, void* destination);
+
+}  // namespace torch_pjrt::backend

@@ -1,0 +1,61 @@
+// Registers the kernel by name for each overload that a row serves. As a mere fallback it would
+// lose to PyTorch's composite kernels, and `add` would arrive as `empty` and `add.out`.
+#include "backend/registration.h"
+
+#include <torch/library.h>
+
+#include "backend/kernel.h"
+
+namespace torch_pjrt::backend {
+namespace {
+
+constexpr std::string_view kNamespace = "aten::";
+constexpr std::string_view kForeach = "_foreach_";
+
+const ops::Row* find_row(const std::string& name, const std::string& overload) {
+  const auto& rows = ops::registered_rows();
+  const std::string base = name.ends_with('_') ? name.substr(0, name.size() - 1) : name;
+  const std::string suffix = "." + (overload.empty() ? "default" : overload);
+  std::vector candidates{name + suffix, name, base + suffix, base};
+  if (base.starts_with(kForeach)) candidates.push_back(base.substr(kForeach.size()));
+  for (const std::string& candidate : candidates) {
+    if (const auto row = rows.find(candidate); row != rows.end()) return &row->second;
+  }
+  return nullptr;
+}
+
+bool can_serve(const c10::OperatorHandle& op, bool per_tensor) {
+  // Such an op has no derivative of its own: autograd must see the ops that it is made of.
+  if (op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) &&
+      !op.hasKernelForDispatchKey(c10::DispatchKey::Autograd)) {
+    return false;
+  }
+  const c10::FunctionSchema& schema = op.schema();
+  const auto outs = std::ranges::count_if(schema.arguments(), &c10::Argument::is_out);
+  if (per_tensor) return outs == 0 && schema.returns().size() <= 1;
+  return outs == 0 || outs == std::ssize(schema.returns());
+}
+
+}  // namespace
+
+void register_lowerings() {
+  static auto& library = *new torch::Library(torch::Library::IMPL, "aten",
+                                             c10::DispatchKey::PrivateUse1, __FILE__, __LINE__);
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  for (const c10::OperatorName& full : dispatcher.getAllOpNames()) {
+    if (!full.name.starts_with(kNamespace)) continue;
+    const std::string name = full.name.substr(kNamespace.size());
+    const ops::Row* row = find_row(name, full.overload_name);
+    const std::optional<c10::OperatorHandle> op = dispatcher.findSchema(full);
+    if (row == nullptr || !row->lowering || !op) continue;
+    const bool per_tensor = row->per_tensor || name.starts_with(kForeach);
+    if (!can_serve(*op, per_tensor) || op->hasKernelForDispatchKey(c10::DispatchKey::PrivateUse1)) {
+      continue;
+    }
+    library.impl(c10::toString(full).c_str(),
+                 torch::CppFunction::makeFromBoxedFunctor(
+                     std::make_unique<Kernel>(op->schema(), row->lowering, per_tensor)));
+  }
+}
+
+}  // namespace torch_pjrt::backend

@@ -1,0 +1,176 @@
+#include "backend/storage.h"
+
+#include <c10/core/CachingDeviceAllocator.h>
+
+#include "backend/context.h"
+#include "backend/errors.h"
+
+namespace torch_pjrt::backend {
+namespace {
+
+constexpr int kOffsetBits = 40;
+constexpr int64_t kMostBytes = (int64_t{1} << kOffsetBits) - 1;
+constexpr uint32_t kChunkSlots = 1 << 10;
+constexpr uint32_t kChunks = 1 << 12;
+// Puts every address outside the range of real ones.
+constexpr uintptr_t kAddressTag = uintptr_t{1} << 62;
+
+class Slots {
+ public:
+  Slot& at(uint32_t number) { return chunks_[number / kChunkSlots][number % kChunkSlots]; }
+
+  Slot& take() {
+    const std::scoped_lock lock(mutex_);
+    if (free_.empty()) {
+      check_as(ErrorKind::kOutOfMemory, used_ < kChunks * kChunkSlots, "at most ",
+               kChunks * kChunkSlots, " storages can be alive at once");
+      if (used_ % kChunkSlots == 0) chunks_[used_ / kChunkSlots].resize(kChunkSlots);
+      at(used_).number = used_;
+      return at(used_++);
+    }
+    Slot& slot = at(free_.back());
+    free_.pop_back();
+    return slot;
+  }
+
+  void give_back(Slot& slot) {
+    slot.value = nullptr;
+    slot.layout = nullptr;
+    const std::scoped_lock lock(mutex_);
+    free_.push_back(slot.number);
+  }
+
+ private:
+  std::mutex mutex_;
+  std::array<std::vector<Slot>, kChunks> chunks_;
+  std::vector<uint32_t> free_;
+  uint32_t used_ = 0;
+};
+
+Slots& slots() {
+  static auto& all = *new Slots;
+  return all;
+}
+
+void release(void* slot) {
+  // After a fork, the plugin's locks may be held by threads that no longer exist.
+  if (!is_in_bad_fork()) slots().give_back(*static_cast<Slot*>(slot));
+}
+
+int64_t capacity(const Queue& queue) {
+  return std::min(queue.device.info().memory_bytes.value_or(kMostBytes), kMostBytes);
+}
+
+void check_fits(int64_t bytes, c10::DeviceIndex device) {
+  const int64_t limit = capacity(queue_of(device));
+  check_as(ErrorKind::kOutOfMemory, bytes >= 0 && bytes <= limit,
+           "out of memory: tried to allocate ", bytes, " bytes on tpu:", int{device},
+           ", which has ", limit);
+}
+
+c10::DataPtr allocate_on(int64_t bytes, c10::DeviceIndex device) {
+  check_fits(bytes, device);
+  Slot& slot = slots().take();
+  slot.bytes = bytes;
+  slot.device = device;
+  const uintptr_t address = kAddressTag | (uintptr_t{slot.number} << kOffsetBits);
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): it is never followed.
+  return {reinterpret_cast<void*>(address), &slot, release, {kDeviceType, device}};
+}
+
+// Pending results have no memory yet, so a question about memory starts them.
+runtime::MemoryMeter& settled_memory(c10::DeviceIndex device) {
+  return guarded([&]() -> runtime::MemoryMeter& {
+    Queue& queue = queue_of(device);
+    queue.flush();
+    queue.device.drain();
+    return queue.device.memory();
+  });
+}
+
+class Allocator final : public c10::DeviceAllocator {
+ public:
+  c10::DataPtr allocate(size_t bytes) override {
+    return guarded([&] { return allocate_on(static_cast<int64_t>(bytes), current_device()); });
+  }
+
+  void copy_data(void* to, const void* from, size_t /*bytes*/) const override {
+    const Slot& source = place_of(from).slot;
+    Slot& destination = place_of(to).slot;
+    const std::scoped_lock lock(queue_of(source.device).mutex);
+    destination.value = source.value;
+    destination.layout = source.layout;
+  }
+
+  bool initialized() override { return is_open(); }
+  void recordStream(const c10::DataPtr& /*pointer*/, c10::Stream /*stream*/) override {}
+
+  // Nothing is cached here, but pending work holds on to its inputs.
+  void emptyCache(c10::MempoolId_t /*pool*/) override {
+    for (c10::DeviceIndex i = 0; is_open() && i < device_count(); ++i) settled_memory(i);
+  }
+
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex device) override {
+    const runtime::MemoryStats counted = settled_memory(device).stats();
+    const auto fill = [](c10::CachingAllocator::StatArray& pools, const runtime::Usage& usage) {
+      c10::CachingAllocator::Stat& all = pools[0];
+      all.current = usage.current;
+      all.peak = usage.peak;
+      all.allocated = usage.allocated;
+      all.freed = usage.freed;
+    };
+    c10::CachingDeviceAllocator::DeviceStats stats;
+    for (auto* pools : {&stats.allocated_bytes, &stats.reserved_bytes, &stats.active_bytes,
+                        &stats.requested_bytes}) {
+      fill(*pools, counted.bytes);
+    }
+    for (auto* pools : {&stats.allocation, &stats.segment, &stats.active}) {
+      fill(*pools, counted.buffers);
+    }
+    return stats;
+  }
+
+  void resetAccumulatedStats(c10::DeviceIndex device) override {
+    settled_memory(device).reset_totals();
+  }
+
+  void resetPeakStats(c10::DeviceIndex device) override { settled_memory(device).reset_peaks(); }
+
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override {
+    const int64_t used = settled_memory(device).stats().bytes.current;
+    const int64_t total = capacity(queue_of(device));
+    return {std::max<int64_t>(total - used, 0), total};
+  }
+};
+
+const c10::AllocatorRegisterer<kDeviceType> kRegistered(device_allocator());
+
+}  // namespace
+
+Place place_of(const void* address) {
+  const auto bits = reinterpret_cast<uintptr_t>(address);
+  check((bits >> 62) == 1, "the pointer ", address, " does not belong to a \"tpu\" storage");
+  return {slots().at((bits ^ kAddressTag) >> kOffsetBits), static_cast<int64_t>(bits & kMostBytes)};
+}
+
+c10::Allocator* device_allocator() {
+  static auto* allocator = new Allocator;
+  return allocator;
+}
+
+c10::Storage new_storage(int64_t bytes, c10::DeviceIndex device) {
+  return {c10::Storage::use_byte_size_t(), static_cast<size_t>(bytes), allocate_on(bytes, device),
+          device_allocator(), true};
+}
+
+void resize_storage(const c10::Storage& storage, int64_t bytes) {
+  check(storage.resizable(), "Trying to resize storage that is not resizable");
+  Slot& slot = place_of(storage.data_ptr().get()).slot;
+  check_fits(bytes, slot.device);
+  const std::scoped_lock lock(queue_of(slot.device).mutex);
+  if (bytes == 0) slot.value = nullptr;
+  slot.bytes = bytes;
+  storage.set_nbytes(bytes);
+}
+
+}  // namespace torch_pjrt::backend

@@ -1,0 +1,8 @@
+"""A native PyTorch backend for TPUs, over StableHLO and PJRT.
+
+`import torch` loads this package, and the device is then used through `torch.tpu`.
+"""
+
+from torch_pjrt._register import register
+
+__all__ = ["register"]

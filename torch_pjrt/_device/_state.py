@@ -1,0 +1,68 @@
+"""Opens the platform at first use."""
+
+import logging
+import threading
+
+from torch_pjrt import _C, _decompositions, _platform
+from torch_pjrt._settings import read_settings
+
+log = logging.getLogger("torch_pjrt")
+
+_lock = threading.Lock()
+_platform_name: str | None = None
+_failure: str | None = None
+
+
+def init() -> None:
+    """Opens the platform. The first use of the device does this by itself."""
+    global _platform_name, _failure
+    if _platform_name:
+        return
+    with _lock:
+        if _platform_name:
+            return
+        if _failure is None:
+            try:
+                platform = _platform.find_platform()
+                _C.open(read_settings(platform))
+            except RuntimeError as error:
+                # A plugin that failed may be half started, so it is not tried again.
+                _failure = f'cannot open the "tpu" device: {error}'
+        if _failure is not None:
+            raise RuntimeError(_failure)
+        _decompositions.register()
+        _platform_name = platform.name
+    if _platform_name == "cpu":
+        log.warning('torch-pjrt: the "tpu" device is running on XLA\'s CPU plugin, not on a TPU')
+
+
+def platform_name() -> str | None:
+    init()
+    return _platform_name
+
+
+def is_initialized() -> bool:
+    """Whether this process has opened the platform."""
+    return _platform_name is not None and not _C.is_in_bad_fork()
+
+
+def is_available() -> bool:
+    """Whether there are chips, or a plugin that has not failed. It opens nothing."""
+    # With chips present, a script must meet the error, and not quietly choose the CPU.
+    if _platform_name or _platform.wants_chips():
+        return True
+    try:
+        _platform.find_platform()
+    except RuntimeError:
+        return False
+    return _failure is None
+
+
+def device_count() -> int:
+    """How many devices there are. It opens nothing."""
+    return _C.device_count() if is_available() else 0
+
+
+def counters() -> dict[str, int]:
+    """Running totals for this process; docs/device.md lists them."""
+    return _C.counters()

@@ -1,0 +1,41 @@
+"""Reads environment variables. An empty one counts as unset, and a bad one names itself."""
+
+import os
+import re
+from collections.abc import Sequence
+
+_UNITS = "kmgt"
+
+
+def text(name: str, default: str = "") -> str:
+    return os.environ.get(name, "").strip() or default
+
+
+def choice(name: str, choices: Sequence[str]) -> str:
+    """The first choice is the default."""
+    value = text(name, choices[0])
+    if value.lower() not in choices:
+        raise RuntimeError(f"{name} must be one of {', '.join(choices)}, got {value!r}")
+    return value.lower()
+
+
+def flag(name: str) -> bool:
+    off, on = ("0", "false", "no", "off"), ("1", "true", "yes", "on")
+    return choice(name, off + on) in on
+
+
+def integer(name: str, default: int, least: int, most: int) -> int:
+    value = text(name, str(default))
+    if not value.isdecimal() or not least <= int(value) <= most:
+        raise RuntimeError(f"{name} must be a whole number from {least} to {most}, got {value!r}")
+    return int(value)
+
+
+def size(name: str, default: str) -> int:
+    """Bytes, from a number with an optional K, M, G or T, in powers of 1,024."""
+    value = text(name, default)
+    match = re.fullmatch(rf"(\d{{1,18}}(?:\.\d+)?) *(?:([{_UNITS}])i?)?b?", value.lower())
+    if not match:
+        raise RuntimeError(f"{name} must be a size such as 500M or 2G, got {value!r}")
+    power = _UNITS.index(match[2]) + 1 if match[2] else 0
+    return min(int(float(match[1]) * 1024**power), 2**62)

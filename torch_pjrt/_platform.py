@@ -1,0 +1,110 @@
+"""Finds chips and plugins, without loading either."""
+
+import importlib.util
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch_pjrt import _environment
+
+PCI_DEVICES = Path("/sys/bus/pci/devices")
+
+_GOOGLE = "0x1ae0"
+_TPU_DEVICE_IDS = {"0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}  # v4, v5p, v5e, v6e, 7x
+_MOST_DEVICES = 127  # PyTorch's device index is an int8.
+
+
+@dataclass(frozen=True)
+class Platform:
+    name: str  # "tpu", "cpu" or "plugin"
+    plugin: Path
+
+
+def count_chips() -> int:
+    return sum(map(_is_tpu, PCI_DEVICES.glob("*")))
+
+
+def _is_tpu(device: Path) -> bool:
+    try:
+        return (device / "vendor").read_text().strip() == _GOOGLE and (
+            (device / "device").read_text().strip() in _TPU_DEVICE_IDS
+        )
+    except OSError:
+        return False
+
+
+def _chosen() -> str:
+    choice = _environment.text("TORCH_PJRT_PLATFORM", "auto")
+    if choice.lower() == "auto":
+        return "tpu" if count_chips() else "cpu"
+    return choice.lower() if choice.lower() in ("tpu", "cpu") else choice
+
+
+def wants_chips() -> bool:
+    return _chosen() == "tpu" and count_chips() > 0
+
+
+def find_platform() -> Platform:
+    """Raises RuntimeError, with the cure, if the chosen plugin is not there."""
+    choice = _chosen()
+    if choice == "tpu":
+        if not count_chips():
+            raise RuntimeError(
+                "TORCH_PJRT_PLATFORM is 'tpu', but this machine has no TPU chip; "
+                "unset it to run on XLA's CPU plugin"
+            )
+        return Platform("tpu", find_libtpu())
+    if choice == "cpu":
+        library = _in_package("xla_plugins.xla_cpu_pjrt", "xla_cpu_pjrt.so", "xla-cpu-pjrt")
+        return Platform("cpu", library)
+    if os.sep not in choice and not choice.endswith(".so"):
+        raise RuntimeError(
+            f"TORCH_PJRT_PLATFORM must be auto, tpu, cpu or the path of a plugin, got {choice!r}"
+        )
+    return Platform("plugin", _library(Path(choice), "TORCH_PJRT_PLATFORM"))
+
+
+def find_libtpu() -> Path:
+    if path := _environment.text("TPU_LIBRARY_PATH"):
+        return _library(Path(path), "TPU_LIBRARY_PATH")
+    return _in_package("libtpu", "libtpu.so", "torch-pjrt[tpu]")
+
+
+def _in_package(package: str, file: str, requirement: str) -> Path:
+    try:
+        spec = importlib.util.find_spec(package)  # Importing libtpu would print a tip.
+    except ModuleNotFoundError:
+        spec = None
+    if spec is None or not spec.submodule_search_locations:
+        raise RuntimeError(f"{file} is not installed; install {requirement} to get it")
+    return _library(Path(spec.submodule_search_locations[0], file), f"the package {package}")
+
+
+def _library(path: Path, source: str) -> Path:
+    path = path.expanduser().absolute()
+    try:
+        with path.open("rb") as file:
+            is_library = file.read(4) == b"\x7fELF"
+    except OSError as error:
+        raise RuntimeError(
+            f"cannot read the PJRT plugin {path}, named by {source}: {error.strerror}"
+        ) from None
+    if not is_library:
+        raise RuntimeError(f"the PJRT plugin {path}, named by {source}, is not a shared library")
+    return path
+
+
+def device_count() -> int:
+    default = 1
+    if _chosen() == "tpu":
+        visible = _environment.text("TPU_VISIBLE_CHIPS")
+        default = max(len(visible.split(",")) if visible else count_chips(), 1)
+    return _environment.integer("TORCH_PJRT_DEVICE_COUNT", default, 1, _MOST_DEVICES)
+
+
+def registered_device_count() -> int:
+    """A bad setting is reported at first use, and not by `import torch`."""
+    try:
+        return device_count()
+    except RuntimeError:
+        return 1

@@ -1,0 +1,63 @@
+"""When and how the "tpu" device is added to PyTorch. Nothing here opens a plugin."""
+
+import atexit
+import logging
+import os
+
+from torch_pjrt import _platform
+
+_FREE_SLOT = "privateuseone"
+
+log = logging.getLogger("torch_pjrt")
+
+
+def autoload() -> None:
+    """Called by `import torch`, which an exception here would break."""
+    try:
+        if os.environ.get("TORCH_PJRT_PLATFORM") or _platform.count_chips() or not _has_rival():
+            register()
+    except Exception as error:
+        log.warning('torch-pjrt: the "tpu" device is not available: %s', error)
+
+
+def register() -> None:
+    """Adds the "tpu" device to PyTorch. It may be called again, and cannot be undone.
+
+    `import torch` does this unless the machine has another accelerator and no TPU. Afterwards
+    `torch.accelerator` means "tpu", and a backward pass on CUDA fails.
+    """
+    import torch
+
+    taken_by = torch._C._get_privateuse1_backend_name()
+    if taken_by != _FREE_SLOT:
+        if getattr(getattr(torch, "tpu", None), "__name__", None) == "torch_pjrt._device":
+            return
+        raise RuntimeError(f"PyTorch has room for one added device, and {taken_by!r} has taken it")
+
+    from torch_pjrt import _C, _device
+
+    if not _platform.count_chips():
+        # Else libtpu, whoever loads it, keeps calling the cloud metadata address.
+        os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+    _C.set_device_count(_platform.registered_device_count())
+    torch.utils.rename_privateuse1_backend("tpu")
+    torch._register_device_module("tpu", _device)
+    torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    torch.set_autocast_dtype("tpu", torch.bfloat16)
+    atexit.register(_shut_down)
+
+
+def _has_rival() -> bool:
+    import torch
+
+    if torch._C._get_privateuse1_backend_name() != _FREE_SLOT:
+        return True
+    # Unlike is_available(), CUDA's count does not start its driver, which would break forking.
+    return torch.cuda.device_count() > 0 or torch.xpu.device_count() > 0
+
+
+def _shut_down() -> None:
+    from torch_pjrt import _C
+
+    for error in _C.shut_down():
+        log.error("torch-pjrt: work that nothing waited for failed: %s", error)

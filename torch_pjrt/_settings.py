@@ -1,0 +1,35 @@
+"""Gathers the settings of docs/settings.md for the core."""
+
+import os
+from pathlib import Path
+
+from torch_pjrt import _C, _environment, _platform
+from torch_pjrt._targets import parse_target
+
+
+def read_settings(platform: _platform.Platform) -> _C.Settings:
+    _platform.device_count()  # Raises for a bad count, which registering passed over.
+    settings = _C.Settings()
+    settings.platform = platform.name
+    settings.plugin_path = os.fsencode(platform.plugin)
+    settings.launch_blocking = _environment.flag("TORCH_PJRT_LAUNCH_BLOCKING")
+    fallback = _environment.choice("TORCH_PJRT_FALLBACK", ("warn", "error"))
+    settings.fallback_is_error = fallback == "error"
+
+    settings.cache_bytes = _environment.size("TORCH_PJRT_CACHE_SIZE", "4G")
+    if settings.cache_bytes:
+        settings.cache_folder = os.fsencode(_cache_folder())
+
+    if names := _environment.text("TORCH_PJRT_CHECK_TARGET"):
+        targets = [parse_target(name.strip()) for name in names.split(",")]
+        settings.targets = [_C.Target(t.name, t.topology, t.chips_per_host) for t in targets]
+        settings.libtpu_path = os.fsencode(_platform.find_libtpu())
+        settings.target_compiler_path = os.fsencode(Path(_C.__file__).with_name("_target_compiler"))
+    return settings
+
+
+def _cache_folder() -> str:
+    import platformdirs  # Not at the top: `import torch` would pay for it.
+
+    folder = _environment.text("TORCH_PJRT_CACHE_DIR") or platformdirs.user_cache_dir("torch-pjrt")
+    return os.path.abspath(os.path.expanduser(folder))
