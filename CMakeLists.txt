@@ -48,7 +48,7 @@ endfunction()
 add_layer(pjrt pjrt/*.cc)
 add_layer(core stablehlo/*.cc runtime/*.cc graph/*.cc ops/core/*.cc)
 # A lowering runs once for each signature, so optimising it would only lengthen the build.
-add_layer(lowerings ops/*.cc)
+add_layer(lowerings ops/*.cc ops/linalg/*.cc ops/special/*.cc)
 target_compile_options(lowerings PRIVATE -O0)
 add_layer(backend backend/*.cc)
 target_include_directories(backend SYSTEM PUBLIC "${TORCH_ROOT}/include")
