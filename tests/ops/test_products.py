@@ -1,0 +1,112 @@
+"""Products, distances and transforms: what OpInfo leaves out."""
+
+import pytest
+import torch
+
+from tests.support import DEVICE, assert_matches_cpu, counting, sample, sync
+
+pytestmark = pytest.mark.filterwarnings("error:.*runs on the CPU")
+
+
+def offsets(ends, device):
+    return torch.tensor(ends, dtype=torch.int32, device=device)
+
+
+def test_a_beta_of_zero_ignores_nan():
+    def run(device):
+        bias, x = torch.full((3, 3), torch.nan, device=device), sample(3, 3).to(device)
+        return torch.addmm(bias, x, x, beta=0), torch.addr(bias, x[0], x[1], beta=0)
+
+    assert_matches_cpu(run)
+
+
+def test_new_factors_compile_nothing():
+    x = sample(4, 4).to(DEVICE)
+    torch.addmm(x, x, x, beta=0.5, alpha=2.0).cpu()
+    with counting() as moved:
+        torch.addmm(x, x, x, beta=0.25, alpha=3.0).cpu()
+    assert moved["programs"] == 0
+
+
+def test_products_see_lazy_conjugates():
+    def run(device):
+        x = torch.complex(sample(3, 3), sample(3, 3, seed=1)).to(device)
+        solved = torch.linalg.solve_triangular(x.mH, x.conj(), upper=True)
+        return x.mH @ x, torch.addmm(x.conj(), x, x.conj()), x[0].conj().dot(x[1]), solved
+
+    assert_matches_cpu(run)
+
+
+def test_out_dtype_keeps_the_float32_sum():
+    x = sample(8, 8).bfloat16()
+    product = torch.mm(x.to(DEVICE), x.to(DEVICE), out_dtype=torch.float32)
+    torch.testing.assert_close(product.cpu(), x.float() @ x.float())
+
+
+def test_integer_weights():
+    def run(device):
+        a, b = ((sample(24, 32, seed=i) * 40).to(torch.int8).to(device) for i in range(2))
+        x, scales = sample(5, 32).to(device), (sample(24) / 100).to(device)
+        return torch._int_mm(a, b.T), torch._weight_int8pack_mm(x, a, scales)
+
+    assert_matches_cpu(run)
+
+
+@pytest.mark.parametrize("shapes", [((), ()), ((4, 1), (1, 8))], ids=["tensorwise", "rowwise"])
+def test_float8_product(shapes):
+    def run(device):
+        a = sample(4, 16).to(torch.float8_e4m3fn).to(device)
+        b = sample(8, 16, seed=1).to(torch.float8_e5m2).to(device).T
+        scales = [sample(*shape, seed=2).to(device) for shape in shapes]
+        return torch._scaled_mm(a, b, *scales, bias=sample(8).to(device), out_dtype=torch.float32)
+
+    assert_matches_cpu(run)
+
+
+@pytest.mark.parametrize(
+    "left, right", [((72, 8), (4, 8, 12)), ((4, 12, 8), (8, 72)), ((8, 72), (72, 12))]
+)
+def test_grouped_product_and_its_gradients(left, right):
+    def run(device):
+        a, b = (sample(*shape).to(device).requires_grad_() for shape in (left, right))
+        product = torch._grouped_mm(a, b, offsets([4, 4, 60, 72], device))
+        return product, *torch.autograd.grad(product, (a, b), sample(*product.shape).to(device))
+
+    assert_matches_cpu(run)
+
+
+def test_a_new_routing_neither_compiles_nor_reads():
+    x, experts = sample(32, 8).to(DEVICE), sample(3, 8, 4).to(DEVICE)
+    first, second = offsets([1, 20, 32], DEVICE), offsets([0, 9, 30], DEVICE)
+    product = torch._grouped_mm(x, experts, first)
+    with counting() as moved:
+        product = torch._grouped_mm(x, experts, second)
+    assert (moved["programs"], moved["host_reads"]) == (0, 0)
+    assert not product.cpu()[30:].any()
+
+
+def test_nan_stays_in_its_group():
+    x = sample(16, 4)
+    x[5] = torch.nan
+    x = x.to(DEVICE)
+    product = torch._grouped_mm(x.T, x, offsets([4, 8, 16], DEVICE)).cpu()
+    assert product.isnan().flatten(1).any(1).tolist() == [False, True, False]
+
+
+def test_decreasing_offsets_raise():
+    x, experts = sample(32, 8).to(DEVICE), sample(3, 8, 4).to(DEVICE)
+    with pytest.raises(RuntimeError, match="must not be negative or decrease, got 7"):
+        torch._grouped_mm(x, experts, offsets([20, 7, 32], DEVICE)).cpu()
+        sync()
+
+
+def test_pdist_finds_every_pair_of_many_rows():
+    assert_matches_cpu(lambda device: torch.pdist(sample(1500, 1).to(device), 1))
+
+
+def test_transforms_of_more_than_three_dimensions():
+    def run(device):
+        x = sample(2, 3, 4, 3, 5).to(device)
+        return torch.fft.fftn(x), torch.fft.irfftn(torch.fft.rfftn(x), x.shape)
+
+    assert_matches_cpu(run)
