@@ -1,5 +1,7 @@
 #include "ops/normalization.h"
 
+#include <cfloat>
+
 namespace torch_pjrt::ops {
 
 DType parameter_dtype(const Arg& input, const ArgRefs& parameters) {
@@ -80,6 +82,35 @@ Results layer_norm_backward(const Call& c) {
   }
   if (wanted(c, 1)) results[1] = convert(reduce_sum(grad * normal, rows), dtype);
   if (wanted(c, 2)) results[2] = convert(reduce_sum(grad, rows), dtype);
+  return results;
+}
+
+// The saved statistic is not rounded to 16 bits, and the weight may have any float dtype.
+Results rms_norm(const Call& c) {
+  expect_float(c["input"]);
+  const Dims dims = layer_dims(c);
+  const Value x = math(c["input"]);
+  const Scalar eps = c["eps"].scalar_or(x.dtype() == kF64 ? DBL_EPSILON : FLT_EPSILON);
+  const Value rstd = rsqrt(keep_dims(reduce_mean(x * x, dims), dims) + eps.as(x.dtype()));
+  const Value y = affine(x * rstd, shaped_for(x, c["weight"], pick(x.dims(), dims)));
+  return Values{convert(y, c["input"].dtype()), rstd};
+}
+
+Results rms_norm_backward(const Call& c) {
+  const Arg &input = c["input"], &weight = c["weight"];
+  expect_float(input);
+  const Dims dims = layer_dims(c);
+  const Value x = math(input), grad = shaped_for(x, c["grad_out"], x.dims());
+  const Value rstd = shaped_for(x, c["rstd"], row_shape(x, dims)), normal = x * rstd;
+  Values results(2);
+  if (wanted(c, 0)) {
+    const Value weighted = affine(grad, shaped_for(x, weight, pick(x.dims(), dims)));
+    const Value along = keep_dims(reduce_mean(weighted * normal, dims), dims);
+    results[0] = convert((weighted - (normal * along)) * rstd, input.dtype());
+  }
+  if (wanted(c, 1)) {
+    results[1] = convert(reduce_sum(grad * normal, range(dims[0])), weight.dtype_or(input.dtype()));
+  }
   return results;
 }
 
@@ -169,6 +200,8 @@ Results renorm(const Call& c) {
 const Table kOps{
     {"native_layer_norm", layer_norm},
     {"native_layer_norm_backward", layer_norm_backward},
+    {"_fused_rms_norm", rms_norm},
+    {"_fused_rms_norm_backward", rms_norm_backward},
     {"native_group_norm", group_norm},
     {"native_group_norm_backward", group_norm_backward},
     {"_weight_norm_interface", weight_norm},

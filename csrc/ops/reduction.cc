@@ -15,6 +15,8 @@ Value squared_magnitude(const Value& x) {
 
 Dims reduced_dims(const Call& c) {
   const Dims dims = c["dim"].integers();
+  check(dims.empty() || c[0].rank() <= 64, "only tensors with up to 64 dims are supported, got ",
+        c[0].rank());
   return dims.empty() ? range(c[0].rank()) : wrap_dims(dims, c[0].rank());
 }
 
