@@ -182,6 +182,8 @@ Value compare(const Term& a, const Term& b, std::string_view direction, bool tot
   if (total_order && is_float(dtype)) {
     attributes += ", compare_type = #stablehlo<comparison_type TOTALORDER>";
   }
+  // Left unsaid, the compiler folds signed constants as unsigned ones: -1 < 0 becomes false.
+  if (is_signed(dtype)) attributes += ", compare_type = #stablehlo<comparison_type SIGNED>";
   return emit("stablehlo.compare", operands, {kBool, operands[0].dims()}, attributes);
 }
 
