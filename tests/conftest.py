@@ -1,0 +1,16 @@
+"""Every test runs on XLA's CPU plugin, from an empty cache of its own."""
+
+import os
+import shutil
+import tempfile
+
+os.environ["TORCH_PJRT_PLATFORM"] = "cpu"
+os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+_cache = None
+if "TORCH_PJRT_CACHE_DIR" not in os.environ:
+    _cache = os.environ["TORCH_PJRT_CACHE_DIR"] = tempfile.mkdtemp(prefix="torch-pjrt-tests-")
+
+
+def pytest_unconfigure():
+    if _cache:
+        shutil.rmtree(_cache, ignore_errors=True)

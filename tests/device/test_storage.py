@@ -1,0 +1,96 @@
+"""Storages: their identity, resizing, other dtypes and memory statistics."""
+
+import pytest
+import torch
+
+from tests.support import DEVICE, assert_matches_cpu, live_bytes, sample
+
+MIB = 1 << 20
+
+
+def test_addresses_are_distinct_and_stable():
+    x = torch.ones(8, device=DEVICE)
+    twin, address = x.clone(), x.data_ptr()
+    x.add_(1).cpu()
+    assert x.data_ptr() == address != twin.data_ptr()
+    assert x[3:].data_ptr() == address + 12
+    assert twin.tolist() == [1] * 8
+
+
+def test_storage_can_be_freed_and_refilled_under_its_views():
+    x = torch.arange(6.0, device=DEVICE)
+    view, storage = x.view(2, 3), x.untyped_storage()
+    before = live_bytes()
+    storage.resize_(0)
+    assert before - live_bytes() == 24
+    with pytest.raises(RuntimeError, match="needs 24 bytes, but its storage has 0"):
+        view + 1
+    storage.resize_(24)
+    x.copy_(torch.arange(6.0) * 2)
+    assert view.tolist() == [[0, 2, 4], [6, 8, 10]]
+
+
+def test_resizing_keeps_what_fits():
+    def run(device):
+        x = torch.arange(6.0, device=device).view(2, 3).t().clone()
+        x.resize_(10)[6:] = 9
+        grown = x.clone()
+        return [grown, x.resize_(2, 2)]
+
+    assert_matches_cpu(run)
+
+
+def test_set_shares_a_storage():
+    def run(device):
+        base = torch.arange(8, device=device)
+        other = torch.empty(0, dtype=torch.int64, device=device)
+        other.set_(base.untyped_storage(), 1, (2, 2), (4, 2)).neg_()
+        return [base, other, base.new_ones(3).set_()]
+
+    assert_matches_cpu(run)
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.uint8, torch.int16, torch.int32, torch.int64, torch.cfloat], ids=str
+)
+def test_other_dtypes_read_and_write_the_same_bytes(dtype):
+    def run(device):
+        x = sample(3, 4).to(device)
+        seen = x.view(dtype).clone()
+        x.view(dtype)[1, :1] = 0
+        return [seen, x * 1]
+
+    assert_matches_cpu(run, rtol=0, atol=0)
+
+
+def test_writing_to_overlapping_elements_raises():
+    with pytest.raises(RuntimeError, match="more than one element"):
+        torch.ones(1, device=DEVICE).expand(3).add_(1)
+
+
+def test_memory_follows_the_tensors_that_live():
+    start = live_bytes()
+    x = torch.ones(MIB // 4, device=DEVICE)
+    assert torch.tpu.memory_allocated() == torch.accelerator.memory_allocated() == start + MIB
+    torch.tpu.reset_peak_memory_stats()
+    x.mul_(2).add_(1)
+    assert torch.tpu.max_memory_allocated() == start + MIB  # The buffer was donated.
+    del x
+    assert torch.tpu.memory_allocated() == start
+    free, total = torch.tpu.mem_get_info()
+    assert free == total - start
+
+
+def test_the_peak_includes_the_temporaries_of_a_program():
+    x = sample(512, 8).to(DEVICE)
+    start = live_bytes()
+    torch.tpu.reset_peak_memory_stats()
+    small = (x @ x.t()).tanh() @ x
+    assert torch.tpu.memory_allocated() == start + small.nbytes
+    assert torch.tpu.max_memory_allocated() >= start + MIB
+
+
+def test_an_impossible_allocation_is_refused_at_once():
+    with pytest.raises(torch.OutOfMemoryError, match=str(4 << 45)):
+        torch.zeros(1 << 45, device=DEVICE)
+    assert torch.ones(2, device=DEVICE).sum().item() == 2

@@ -1,0 +1,1 @@
+"""Faults that other deferred, compiled backends are known to have."""
