@@ -16,14 +16,20 @@ class Stream(torch.Stream):
         return super().__new__(cls, **where)
 
 
-class Event(torch.Event):
+class _EventType(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, torch.Event) and instance.device.type == "tpu"
+
+
+class Event(torch.Event, metaclass=_EventType):
     """A `torch.Event` on this device."""
 
     def __new__(
         cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
-    ) -> "Event":
-        return super().__new__(
-            cls, "tpu", enable_timing=enable_timing, blocking=blocking, interprocess=interprocess
+    ) -> Any:
+        # A plain one, because PyTorch's own methods refuse a subclass as an argument.
+        return torch.Event(
+            "tpu", enable_timing=enable_timing, blocking=blocking, interprocess=interprocess
         )
 
 

@@ -1,0 +1,1 @@
+"""Times the reference workloads beside CPU eager and PyTorch/XLA."""

@@ -1,0 +1,107 @@
+"""Times each workload on "tpu", on CPU eager and, given its Python, on PyTorch/XLA.
+
+Each warms up once from an empty cache. They then take turns for five rounds, and a ratio is the
+median over the rounds, so that a machine whose speed drifts treats them alike.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import IO, Any
+
+from rich.console import Console
+from rich.table import Table
+
+NAMES = ["mlp", "gpt", "resnet", "bert", "generate"]
+LABELS = {"tpu": "torch-pjrt", "cpu": "CPU eager", "xla": "PyTorch/XLA"}
+TIE = 0.05
+
+
+class Contender:
+    def __init__(self, stack: contextlib.ExitStack, python: str, device: str, name: str) -> None:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        env = {**os.environ, "TORCH_PJRT_CACHE_DIR": folder}
+        if device != "tpu":
+            env.update(TORCH_DEVICE_BACKEND_AUTOLOAD="0", PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1")
+        self.log: IO[str] = stack.enter_context(Path(folder, "log").open("w+"))  # noqa: SIM115
+        self.process = stack.enter_context(
+            subprocess.Popen(
+                [python, "-m", "benchmarks.contender", device, name],
+                cwd=Path(__file__).parent.parent,
+                env=env,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self.log,
+                text=True,
+            )
+        )
+        self.warm_up = self.reply()
+        self.rounds: list[dict[str, Any]] = []
+
+    def reply(self) -> Any:
+        assert self.process.stdout
+        if line := self.process.stdout.readline():
+            return json.loads(line)
+        self.log.seek(0)
+        sys.exit(f"{self.process.args!r} failed:\n{self.log.read()}")
+
+    def run_round(self) -> None:
+        print(file=self.process.stdin, flush=True)
+        self.rounds.append(self.reply())
+
+    def row(self, ours: "Contender") -> list[str]:
+        pairs = zip(ours.rounds, self.rounds, strict=True)
+        ratio = statistics.median(mine["median"] / theirs["median"] for mine, theirs in pairs)
+        verdict = "tie" if abs(ratio - 1) <= TIE else "faster" if ratio < 1 else "slower"
+        counted = "compiles" in self.warm_up
+        return [
+            f"{self.warm_up['total']:.2f}",
+            f"{statistics.median(r['median'] for r in self.rounds) * 1e3:.2f}",
+            "" if self is ours else f"{ratio:.2f} ({verdict})",
+            f"{self.warm_up['compiles']} + {sum(r['compiles'] for r in self.rounds)}"
+            if counted
+            else "",
+            f"{self.rounds[-1]['launches']:.0f}" if counted else "",
+        ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(NAMES)}")
+    parser.add_argument("--xla-python", help="the Python of an environment with torch-xla")
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(NAMES):
+        parser.error(f"unknown workloads {sorted(unknown)}; choose from {', '.join(NAMES)}")
+    if options.rounds < 1:
+        parser.error(f"--rounds must be at least 1, got {options.rounds}")
+    pythons = {"tpu": sys.executable, "cpu": sys.executable}
+    if options.xla_python:
+        if not os.access(options.xla_python, os.X_OK):
+            parser.error(f"--xla-python must name a program, got {options.xla_python!r}")
+        pythons["xla"] = os.path.abspath(options.xla_python)
+
+    console = Console(width=None if sys.stdout.isatty() else 120)
+    table = Table("Workload", "Contender", "Warm-up, s", "Step, ms", "Ours / theirs")
+    table.add_column("Compiles, cold + warm")
+    table.add_column("Launches a step")
+    for name in options.names or NAMES:
+        with contextlib.ExitStack() as stack, console.status(f"Timing {name}"):
+            field = {device: Contender(stack, py, device, name) for device, py in pythons.items()}
+            for _ in range(options.rounds):
+                for contender in field.values():
+                    contender.run_round()
+        for device, contender in field.items():
+            table.add_row(name, LABELS[device], *contender.row(field["tpu"]))
+        table.add_section()
+    console.print(table)
+
+
+if __name__ == "__main__":
+    main()

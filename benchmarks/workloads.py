@@ -1,0 +1,106 @@
+"""The reference workloads, in plain PyTorch, so that a peer's environment can import them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+# Does one step, and gives a tensor of one element that depends on it.
+Step = Callable[[], torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Workload:
+    build: Callable[[str], Step]
+    warm_up_steps: int
+    timed_steps: int
+
+
+def _train(model: nn.Module, loss: Step) -> Step:
+    optimizer = torch.optim.AdamW(model.train().parameters(), lr=1e-4)
+
+    def step() -> torch.Tensor:
+        optimizer.zero_grad()
+        value = loss()
+        torch.autograd.backward(value)
+        optimizer.step()
+        return value
+
+    return step
+
+
+def mlp(device: str) -> Step:
+    """Eight small blocks, so the host's time for each op is what counts."""
+    model = nn.Sequential()
+    for _ in range(8):
+        model.extend(nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64), nn.GELU()))
+    model.to(device)
+    batch = torch.randn(32, 64).to(device)
+    return _train(model, lambda: model(batch).square().mean())
+
+
+def gpt(device: str) -> Step:
+    """Trains a four-layer GPT-2, with dropout, on 8 x 128 tokens."""
+    config = transformers.GPT2Config(
+        vocab_size=4096, n_positions=128, n_embd=256, n_layer=4, n_head=4, use_cache=False
+    )
+    model = transformers.GPT2LMHeadModel(config).to(device)
+    tokens = torch.randint(4096, (8, 128)).to(device)
+    return _train(model, lambda: model(input_ids=tokens, labels=tokens).loss)
+
+
+def resnet(device: str) -> Step:
+    """Trains ResNet-18 on 16 images of 64 x 64."""
+    config = transformers.ResNetConfig(
+        hidden_sizes=[64, 128, 256, 512], depths=[2] * 4, layer_type="basic", num_labels=10
+    )
+    model = transformers.ResNetForImageClassification(config).to(device)
+    images, labels = torch.randn(16, 3, 64, 64).to(device), torch.randint(10, (16,)).to(device)
+    return _train(model, lambda: model(pixel_values=images, labels=labels).loss)
+
+
+def bert(device: str) -> Step:
+    """Classifies 4 x 128 tokens with pretrained DistilBERT."""
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    )
+    model.to(device).eval()
+    tokens = torch.randint(1000, 9000, (4, 128)).to(device)
+
+    @torch.no_grad()
+    def step() -> Any:
+        return model(input_ids=tokens).logits.sum()
+
+    return step
+
+
+def generate(device: str) -> Step:
+    """Decodes 16 tokens greedily from distilgpt2, with the default cache, which grows."""
+    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    model.to(device).eval()
+    prompt = torch.randint(1000, 4000, (1, 12)).to(device)
+
+    def step() -> Any:
+        tokens = model.generate(
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            do_sample=False,
+            min_new_tokens=16,
+            max_new_tokens=16,
+            pad_token_id=0,
+        )
+        return tokens[0, -1]
+
+    return step
+
+
+WORKLOADS = {
+    "mlp": Workload(mlp, warm_up_steps=10, timed_steps=100),
+    "gpt": Workload(gpt, warm_up_steps=5, timed_steps=9),
+    "resnet": Workload(resnet, warm_up_steps=5, timed_steps=9),
+    "bert": Workload(bert, warm_up_steps=3, timed_steps=9),
+    "generate": Workload(generate, warm_up_steps=1, timed_steps=3),
+}
