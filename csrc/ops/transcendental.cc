@@ -46,9 +46,36 @@ Value hypotenuse(V a, V b) {
                 select(eq(high, 0), 0, high * sqrt(1 + ratio * ratio)));
 }
 
+// On a branch cut, the sign of a zero part picks the side. XLA ignores it, so the op is given the
+// positive side and its result is mirrored. Only the cuts of asinh lie on the imaginary axis.
+Lowering with_branch_cut(const char* op, bool on_real_axis = true) {
+  return pointwise(kAsInexact, [=](V z) {
+    if (!is_complex(z.dtype())) return unary(op, z);
+    const Value flipped = sign_bit(on_real_axis ? imag(z) : real(z));
+    const auto mirrored = [&](V w) {
+      return select(flipped, on_real_axis ? conj(w) : -conj(w), w);
+    };
+    return mirrored(unary(op, mirrored(z)));
+  });
+}
+
+// p cosh(b) + i q sinh(b). XLA's own complex sine and cosine lose the digits of a small b.
+Value hyperbolic_mix(V p, V q, V b) {
+  const auto times = [](V x, V y) { return select(eq(x, 0), x, x * y); };
+  return make_complex(times(p, unary("chlo.cosh", b)), times(q, unary("chlo.sinh", b)));
+}
+
+Value sine(V z) {
+  return is_complex(z.dtype()) ? hyperbolic_mix(sin(real(z)), cos(real(z)), imag(z)) : sin(z);
+}
+
+Value cosine(V z) {
+  return is_complex(z.dtype()) ? hyperbolic_mix(cos(real(z)), -sin(real(z)), imag(z)) : cos(z);
+}
+
 Value sinc(V x) {
   const Value angle = times_real(x, kPi);
-  return select(eq(x, 0), 1, sin(angle) / angle);
+  return select(eq(x, 0), 1, sine(angle) / angle);
 }
 
 bool clamps(const Arg& eps) { return eps.defined() && eps.scalar() >= 0; }
@@ -87,23 +114,23 @@ const Table kOps{
     {"logit", pointwise(kAsFloat, logit)},
     {"logit_backward", pointwise(kFloats, logit_backward)},
 
-    {"sqrt", pointwise(kAsInexact, sqrt)},
+    {"sqrt", with_branch_cut("stablehlo.sqrt")},
     {"rsqrt", pointwise(kAsInexact, rsqrt)},
     {"hypot", pointwise(kFloats, hypotenuse)},
 
-    {"sin", pointwise(kAsInexact, sin)},
-    {"cos", pointwise(kAsInexact, cos)},
+    {"sin", pointwise(kAsInexact, sine)},
+    {"cos", pointwise(kAsInexact, cosine)},
     {"tan", pointwise(kAsInexact, "stablehlo.tan")},
-    {"asin", pointwise(kAsInexact, "chlo.asin")},
-    {"acos", pointwise(kAsInexact, "chlo.acos")},
+    {"asin", with_branch_cut("chlo.asin")},
+    {"acos", with_branch_cut("chlo.acos")},
     {"atan", pointwise(kAsInexact, "chlo.atan")},
     {"atan2", pointwise(kAsFloat, atan2)},
     {"sinc", pointwise(kAsInexact, sinc)},
     {"sinh", pointwise(kAsInexact, "chlo.sinh")},
     {"cosh", pointwise(kAsInexact, "chlo.cosh")},
     {"tanh", pointwise(kAsInexact, tanh)},
-    {"asinh", pointwise(kAsInexact, "chlo.asinh")},
-    {"acosh", pointwise(kAsInexact, "chlo.acosh")},
+    {"asinh", with_branch_cut("chlo.asinh", /*on_real_axis=*/false)},
+    {"acosh", with_branch_cut("chlo.acosh")},
     {"atanh", pointwise(kAsInexact, "chlo.atanh")},
 };
 

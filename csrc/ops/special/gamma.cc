@@ -11,22 +11,40 @@ using namespace numerics;
 
 Value is_whole(V x) { return eq(x, floor(x)); }
 
+Value multivariate_lgamma(C c, V x) {
+  const int64_t p = c["p"].integer();
+  check(c[0].dtype() != kBool, "the input may not be a boolean tensor");
+  check(p >= 1, "p has to be greater than or equal to 1, got ", p);
+  const Value terms = lgamma(unsqueeze(x, x.rank()) - iota(x.dtype(), p) / 2);
+  return reduce_sum(terms, {x.rank()}) + static_cast<double>(p * (p - 1)) * std::log(kPi) / 4;
+}
+
 Value digamma(V x) { return select(eq(x, 0), -1 / x, unary("chlo.digamma", x)); }
+
+// The terms of zeta on either side of zero, above^-s + (-below)^-s. For an odd s they may cancel.
+Value nearest_terms(V s, V odd, V above, V below) {
+  const Value right = pow(above, -s), left = pow(below, -s), skew = (below - above) / above;
+  return select(odd, select(abs(skew) < 0.5, left * expm1(s * log1p(skew)), right - left),
+                right + left);
+}
 
 // The sum of (q + k)^-s over all k >= 0. CHLO's is accurate only for q > 0, so the terms with a
 // negative base, which need a whole s, are counted as a difference of two such sums.
 Value zeta(V s, V q) {
   const auto sum_from = [&](V start) { return binary("chlo.zeta", s, start); };
-  const Value mirrored = sum_from(ceil(q) - q) - sum_from(1 - q);
-  const Value negative = select(is_whole(s), select(is_whole(s / 2), mirrored, -mirrored), kNan);
-  const Value sum = sum_from(select(q < 0, q - floor(q), q)) + select(q < 0, negative, 0);
-  return select(s < 1, kNan, select(eq(s, 1) | ((q <= 0) & is_whole(q)), kInf, sum));
+  const Value above = q - floor(q), below = ceil(q) - q, odd = ~is_whole(s / 2);
+  const Value mirrored = sum_from(1 + below) - sum_from(1 - q);
+  const Value left = nearest_terms(s, odd, above, below) + select(odd, -mirrored, mirrored);
+  const Value sum =
+      sum_from(select(q < 0, 1 + above, q)) + select(q < 0, select(is_whole(s), left, kNan), 0);
+  const Value pole = eq(s, 1) | ((q <= 0) & is_whole(q)) | ((q > 0) & is_inf(pow(q, -s)));
+  return select(s < 1, kNan, select(pole, kInf, sum));
 }
 
 Value trigamma(V x) {
   const Value reflect = x < 0.5, sine = sin(kPi * x);
   const Value sum = binary("chlo.zeta", 2, select(reflect, 1 - x, x));
-  return select(reflect, kPi * kPi / (sine * sine) - sum, sum);
+  return select(reflect, kPi * kPi / (sine * sine) - sum, select(is_inf(x), 0, sum));
 }
 
 Results polygamma(C c) {
@@ -107,6 +125,7 @@ Value incomplete_gamma(V a, V x, bool upper) {
 
 const Table kOps{
     {"lgamma", pointwise(kAsFloat, lgamma)},
+    {"mvlgamma", pointwise(kAsFloat, multivariate_lgamma)},
     {"digamma", pointwise(kAsFloat, digamma)},
     {"polygamma", polygamma},
     {"special_zeta", pointwise(kAsFloat, zeta)},
