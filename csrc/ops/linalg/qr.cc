@@ -53,6 +53,9 @@ Results householder_product(C c) {
 Results ormqr(C c) {
   const Arg &a = c[0], &other = c[2];
   const bool left = c["left"].boolean(), transpose = c["transpose"].boolean();
+  check(a.rank() >= 2 && c[1].rank() >= 1 && c[1].size(-1) == std::min(a.size(-2), a.size(-1)),
+        "expected matrices and a tau as long as their diagonal, got shapes ", a.dims(), " and ",
+        c[1].dims());
   const Reflectors q = given_reflectors(a, c[1]);
   expect_matrices(other);
   expect_same_dtype({a, other});
