@@ -6,6 +6,35 @@
 namespace torch_pjrt::ops {
 namespace {
 
+// The state is the seed and a 128-bit counter: offset, then stream, then position.
+Value philox(const Value& key, const Value& stream, const Type& type) {
+  const Value state = stack({index_dim(key, 0, 0), stream << 40, index_dim(key, 0, 1)}, 0);
+  return Function::current().emit("stablehlo.rng_bit_generator", {state}, {state.type(), type},
+                                  "rng_algorithm = #stablehlo<rng_algorithm PHILOX>")[1];
+}
+
+// SplitMix64, of Steele, Lea and Flood (2014): its n-th output from `start`.
+Value split_mix(const Value& start, const Value& n) {
+  Value z = start + ((n + 1) * 0x9e3779b97f4a7c15ULL);
+  z = (z ^ (z >> 30)) * 0xbf58476d1ce4e5b9ULL;
+  z = (z ^ (z >> 27)) * 0x94d049bb133111ebULL;
+  return z ^ (z >> 31);
+}
+
+Rule<Value(const Value&, const Value&, const Type&)> bits_rule(philox);
+
+// On XLA:CPU, dropout runs four times as fast and compiles three times as fast with a hash of the
+// position as it does with Philox.
+const Quirk kCpuBits(bits_rule, Family::kCpu,
+                     [](const Value& key, const Value& stream, const Type& type) {
+                       Value state = constant(0, kU64);
+                       for (const Value& part : {index_dim(key, 0, 0), index_dim(key, 0, 1), stream,
+                                                 iota(kU64, type.numel())}) {
+                         state = split_mix(state, part);
+                       }
+                       return convert(state, type.dtype);
+                     });
+
 // A whole number of `digits` random bits, as a float.
 Value random_whole(const Value& key, DType dtype, int digits, const Dims& dims,
                    const Term& stream) {
@@ -19,13 +48,7 @@ Value random_whole(const Value& key, DType dtype, int digits, const Dims& dims,
 Value random_bits(const Value& key, DType dtype, const Dims& dims, const Term& stream) {
   const Type flat{dtype, {product(dims)}};
   if (flat.numel() == 0) return zeros({dtype, dims});
-  // Philox's state is the seed and a 128-bit counter: offset, then stream, then position.
-  const Value position = convert(stream.beside(key), kU64) << 40;
-  const Value state = stack({index_dim(key, 0, 0), position, index_dim(key, 0, 1)}, 0);
-  const Values drawn =
-      Function::current().emit("stablehlo.rng_bit_generator", {state}, {state.type(), flat},
-                               "rng_algorithm = #stablehlo<rng_algorithm PHILOX>");
-  return reshape(drawn[1], dims);
+  return reshape(bits_rule(key, convert(stream.beside(key), kU64), flat), dims);
 }
 
 Value random_uniform(const Value& key, DType dtype, const Dims& dims, const Term& stream) {
