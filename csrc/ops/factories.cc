@@ -84,7 +84,7 @@ Results inclusive_range(const Call& c) {
 
 DType spaced_dtype(const Call& c) {
   const bool complex = is_complex(c["start"].dtype()) || is_complex(c["end"].dtype());
-  const DType dtype = c["dtype"].dtype_or(complex ? complex_of(default_dtype()) : default_dtype());
+  const DType dtype = requested_dtype(c, complex ? complex_of(default_dtype()) : default_dtype());
   check(!complex || is_complex(dtype), "complex bounds need a complex dtype, got ", dtype);
   expect_dtype(dtype != kBool || c["steps"].integer() <= 1, dtype);
   return dtype;
@@ -159,13 +159,14 @@ Results triangle_indices(const Call& c) {
 const Table kOps{
     {"fill", fill},
     {"zero", [](const Call& c) { return strided_like(zeros(c[0].type), c[0]); }},
-    {"_efficientzerotensor",
-     [](const Call& c) { return zeros({c["dtype"].dtype_or(default_dtype()), c[0].integers()}); }},
     {"eye", eye},
     {"arange", arange},
     {"range", inclusive_range},
     {"linspace", linspace},
     {"logspace", logspace},
+    // With tensor bounds, the result may be on the CPU.
+    {"linspace.Tensor_Tensor linspace.Tensor_Scalar linspace.Scalar_Tensor", nullptr},
+    {"logspace.Tensor_Tensor logspace.Tensor_Scalar logspace.Scalar_Tensor", nullptr},
     {"kaiser_window", kaiser_window},
     {"tril_indices triu_indices", triangle_indices},
 };
