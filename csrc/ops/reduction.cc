@@ -70,27 +70,21 @@ Value count_true(const Value& mask, const Dims& dims) {
   return reduce_sum(convert(mask, position_dtype(count_along(mask, dims))), dims);
 }
 
-CombineMany pick_extreme(Extreme extreme, Tie tie) {
-  return [=](const Values& a, const Values& b) {
-    Value better = extreme == Extreme::kLargest ? a[0] > b[0] : a[0] < b[0];
-    Value tied = eq(a[0], b[0]);
-    if (is_float(a[0].dtype())) {
+Values find_extreme(const Value& x, int64_t dim, Extreme extreme) {
+  const bool largest = extreme == Extreme::kLargest;
+  const auto winner = [&](const Values& a, const Values& b) {
+    Value better = largest ? a[0] > b[0] : a[0] < b[0], tied = eq(a[0], b[0]);
+    if (is_float(x.dtype())) {
       better = better | (is_nan(a[0]) & ~is_nan(b[0]));
       tied = tied | (is_nan(a[0]) & is_nan(b[0]));
     }
-    const Value wins = better | (tied & (tie == Tie::kFirst ? a[1] < b[1] : a[1] > b[1]));
+    const Value wins = better | (tied & (a[1] < b[1]));
     return Values{select(wins, a[0], b[0]), select(wins, a[1], b[1])};
   };
-}
-
-Value extreme_identity(Extreme extreme, DType dtype) {
-  return extreme == Extreme::kLargest ? lowest(dtype) : highest(dtype);
-}
-
-Values find_extreme(const Value& x, int64_t dim, Extreme extreme) {
   const Value position = positions(x, dim);
-  return reduce({x, position}, {extreme_identity(extreme, x.dtype()), highest(position.dtype())},
-                wrap_dims({dim}, x.rank()), pick_extreme(extreme, Tie::kFirst));
+  return reduce({x, position},
+                {largest ? lowest(x.dtype()) : highest(x.dtype()), highest(position.dtype())},
+                wrap_dims({dim}, x.rank()), winner);
 }
 
 // Two passes: the mean of squares less the squared mean cancels badly.

@@ -29,13 +29,8 @@ Value vector_norm(const Value& x, const Scalar& p, const Dims& dims);
 // In the `position_dtype` of the count.
 Value count_true(const Value& mask, const Dims& dims);
 
-// Of two (value, position) pairs, the one with the larger or smaller value. NaN beats every
-// number, and the position breaks ties.
 enum class Extreme : uint8_t { kLargest, kSmallest };
-enum class Tie : uint8_t { kFirst, kLast };
-CombineMany pick_extreme(Extreme extreme, Tie tie);
-Value extreme_identity(Extreme extreme, DType dtype);
-// The extreme along `dim`, and its first position.
+// The extreme along `dim`, and its first position. NaN beats every number.
 Values find_extreme(const Value& x, int64_t dim, Extreme extreme);
 
 // With `dims` kept. The variance is the biased one, and is real.

@@ -5,19 +5,14 @@
 namespace torch_pjrt::ops {
 
 // XLA recognises a window that is as long as its dimension, and rewrites it to take linear time.
-Values scan(const Values& xs, const Values& identities, int64_t dim, const CombineMany& combine) {
-  const Value& x = xs[0];
+// That rewrite fails on a window over several operands, so there is no scan of pairs.
+Value scan(const Value& x, const Value& identity, int64_t dim, const Combine& combine) {
   dim = wrap_dim(dim, x.rank());
-  if (x.numel() <= 1 || x.size(dim) == 1) return xs;
+  if (x.numel() <= 1 || x.size(dim) == 1) return x;
   Window window{.sizes = Dims(x.rank(), 1), .low = Dims(x.rank(), 0)};
   window.sizes[dim] = x.size(dim);
   window.low[dim] = x.size(dim) - 1;
-  return reduce_window(xs, identities, window, combine);
-}
-
-Value scan(const Value& x, const Value& identity, int64_t dim, const Combine& combine) {
-  return scan(Values{x}, Values{identity}, dim,
-              [&](const Values& a, const Values& b) { return Values{combine(a[0], b[0])}; })[0];
+  return reduce_window(x, identity, window, combine);
 }
 
 Value cumulative_sum(const Value& x, int64_t dim) {
@@ -42,11 +37,11 @@ Results running_extreme(const Call& c) {
   expect_real(c[0]);
   expect_out_dtypes(c, {c[0].dtype(), kI64});
   const int64_t dim = c["dim"].integer();
-  const Value x = math(c[0]), position = positions(x, dim);
-  const Values best =
-      scan({x, position}, {extreme_identity(kExtreme, x.dtype()), lowest(position.dtype())}, dim,
-           pick_extreme(kExtreme, Tie::kLast));
-  return Values{convert(best[0], c[0].dtype()), convert(best[1], kI64)};
+  const Value x = c[0].dtype() == kBool ? c[0].as(kI32) : math(c[0]);
+  const Value best = kExtreme == Extreme::kLargest ? cumulative_max(x, dim)
+                                                   : scan(x, highest(x.dtype()), dim, minimum);
+  const Value latest = cumulative_max(select(eq(x, best) | is_nan(x), positions(x, dim), 0), dim);
+  return Values{convert(best, c[0].dtype()), convert(latest, kI64)};
 }
 
 Value log_add_exp(const Value& a, const Value& b) {

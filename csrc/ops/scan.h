@@ -5,9 +5,8 @@
 
 namespace torch_pjrt::ops {
 
-// `combine` must be associative and commutative, with `identities` as its identity. A `dim` may be
-// negative, and a scalar is its own scan.
-Values scan(const Values& xs, const Values& identities, int64_t dim, const CombineMany& combine);
+// `combine` must be associative and commutative. A `dim` may be negative, and a scalar is its own
+// scan.
 Value scan(const Value& x, const Value& identity, int64_t dim, const Combine& combine);
 
 // In the dtype of x: convert a mask to an integer first.
