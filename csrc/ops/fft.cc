@@ -1,8 +1,9 @@
 // Discrete Fourier transforms.
 #include <algorithm>
 #include <cmath>
+#include <numbers>
 
-#include "ops/core/lowering.h"
+#include "ops/dot.h"
 #include "stablehlo/linalg.h"
 
 namespace torch_pjrt::ops {
@@ -52,6 +53,51 @@ struct Layout {
 Rule<Value(const Value&, int64_t, bool)> fft_rule(fft);
 Rule<Value(const Value&)> real_fft_rule(real_fft);
 Rule<Value(const Value&, int64_t)> inverse_real_fft_rule(inverse_real_fft);
+
+// Element [i, j] is exp(2 pi sqrt(-1) i j / period).
+Value roots_of_unity(int64_t rows, int64_t columns, int64_t period) {
+  const Value steps = iota(kI64, {rows, 1}, 0) * iota(kI64, columns) % std::abs(period);
+  const Value angle = convert(steps, kF64) * (2 * std::numbers::pi / static_cast<double>(period));
+  return make_complex(cos(angle), sin(angle));
+}
+
+// Cooley and Tukey's splitting of the last dimension, down to lengths that one matmul transforms.
+Value transform_by_dots(const Value& x, bool inverse) {
+  const int64_t n = x.size(-1), sign = inverse ? 1 : -1;
+  auto p = static_cast<int64_t>(std::sqrt(n));
+  while (n % p != 0) --p;
+  if (n <= 128 || p == 1) {
+    const Value y = dot(x, roots_of_unity(n, n, sign * n), {{x.rank() - 1}, {0}});
+    return inverse ? y * (1 / static_cast<double>(n)) : y;
+  }
+  const Value grid = swap_dims(reshape(x, {x.numel() / n, p, n / p}), 1, 2);
+  const Value turned = transform_by_dots(grid, inverse) * roots_of_unity(n / p, p, sign * n);
+  return reshape(swap_dims(transform_by_dots(swap_dims(turned, 1, 2), inverse), 1, 2), x.dims());
+}
+
+// The TPU compiler refuses transforms in double precision.
+const Quirk kTpuDoubleFft(fft_rule, Family::kTpu,
+                          [](Value x, int64_t count, bool inverse) -> std::optional<Value> {
+                            if (x.dtype() != kC128) return std::nullopt;
+                            for (int64_t i = 0; i < count; ++i)
+                              x = move_dim(transform_by_dots(x, inverse), -1, -count);
+                            return x;
+                          });
+
+const Quirk kTpuDoubleRealFft(real_fft_rule, Family::kTpu,
+                              [](const Value& x) -> std::optional<Value> {
+                                if (x.dtype() != kF64) return std::nullopt;
+                                return slice_dim(transform_by_dots(convert(x, kC128), false), -1, 0,
+                                                 (x.size(-1) / 2) + 1);
+                              });
+
+const Quirk kTpuDoubleInverseRealFft(
+    inverse_real_fft_rule, Family::kTpu,
+    [](const Value& x, int64_t length) -> std::optional<Value> {
+      if (x.dtype() != kC128) return std::nullopt;
+      const Value mirrored = reverse(conj(slice_dim(x, -1, 1, (length + 1) / 2)), {x.rank() - 1});
+      return real(transform_by_dots(concatenate({x, mirrored}, -1), true));
+    });
 
 // Transforms the `count` dimensions before the last `skipped`, three at a time.
 Value transform(const Value& x, int64_t count, int64_t skipped, bool inverse) {
