@@ -208,8 +208,10 @@ Results det(C c) {
 Results slogdet(C c) {
   const auto [lu, terms] = determinant(c["A"]);
   const Dims last{terms.rank() - 1};
-  return {reduce_prod(unary("stablehlo.sign", terms), last), reduce_sum(log(abs(terms)), last),
-          column_major(lu.packed), lu.pivots};
+  const Value signs = unary("stablehlo.sign", terms);
+  // PyTorch's sign of a real NaN is zero.
+  return {reduce_prod(is_complex(terms.dtype()) ? signs : select(is_nan(terms), 0, signs), last),
+          reduce_sum(log(abs(terms)), last), column_major(lu.packed), lu.pivots};
 }
 
 const Table kOps{
