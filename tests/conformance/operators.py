@@ -115,6 +115,9 @@ def _samples(op: Any, dtype: torch.dtype, gradients: bool) -> list[Any]:
     if define := special_cases.DEFINED_INPUT.get(op.full_name):
         for sample in samples:
             sample.input = define(sample.input)
+    if replace := special_cases.DEFINED_OPTIONS.get(op.full_name):
+        for sample in samples:
+            sample.kwargs |= replace(sample)
     random.Random(op.full_name).shuffle(samples)
     return samples
 

@@ -30,6 +30,12 @@ DEFINED_INPUT: dict[str, Callable[[Tensor], Tensor]] = {
     "byte": lambda x: x.abs().to(x.dtype) if x.is_floating_point() or x.is_complex() else x,
 }
 
+# Keyword arguments that replace a sample's, so that the result does not depend on random draws.
+DEFINED_OPTIONS: dict[str, Callable[[Any], dict[str, Any]]] = {
+    # Subtracting M gives full rank, and a smaller q would then keep a random subspace.
+    "svd_lowrank": lambda s: {} if s.kwargs["M"] is None else {"q": min(s.kwargs["M"].shape[-2:])},
+}
+
 # Tolerances wider than PyTorch's: (entry, dtype of the result) to (rtol, atol, the reason).
 WIDER_TOLERANCE: dict[tuple[str, torch.dtype], tuple[float, float, str]] = {}
 
