@@ -4,11 +4,22 @@ import os
 import shutil
 import tempfile
 
+import pytest
+
+from tests import known_failures
+
 os.environ["TORCH_PJRT_PLATFORM"] = "cpu"
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 _cache = None
 if "TORCH_PJRT_CACHE_DIR" not in os.environ:
     _cache = os.environ["TORCH_PJRT_CACHE_DIR"] = tempfile.mkdtemp(prefix="torch-pjrt-tests-")
+
+
+def pytest_collection_modifyitems(items):
+    known = known_failures()
+    for item in items:
+        if reason := known.get(item.nodeid):
+            item.add_marker(pytest.mark.xfail(reason=reason, strict=True))
 
 
 def pytest_unconfigure():

@@ -1,14 +1,16 @@
 """Adds up results by case, and holds them against the goals and the known failures."""
 
-import tomllib
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from .job import FAILURES, STATUSES, Result, worst
-from .options import ROOT
+from tests import known_failures
 
-KNOWN_FAILURES: dict[str, str] = tomllib.loads((ROOT / "tests/known_failures.toml").read_text())
+from .job import FAILURES, STATUSES, Result, worst
+
+KNOWN_FAILURES: dict[str, str] = {
+    name: reason for name, reason in known_failures().items() if "::" not in name
+}
 
 
 @dataclass

@@ -137,6 +137,14 @@ def test_a_duplicate_shares_within_itself_and_not_with_the_original(duplicate, d
     assert torch.equal(base.cpu(), expected)
 
 
+def test_printing_is_one_read_and_no_program():
+    x = sample(3, 2).to(DEVICE)
+    with counting() as moved:
+        text = str(x)
+    assert text == str(sample(3, 2)).replace(")", ", device='tpu:0')")
+    assert (moved["host_reads"], moved["launches"]) == (1, 0)
+
+
 def test_pickle_round_trips():
     back = pickle.loads(pickle.dumps(sample(2, 3).to(DEVICE)))
     assert back.device.type == DEVICE

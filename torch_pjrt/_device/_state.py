@@ -3,7 +3,7 @@
 import logging
 import threading
 
-from torch_pjrt import _C, _decompositions, _platform
+from torch_pjrt import _C, _decompositions, _platform, _printing
 from torch_pjrt._settings import read_settings
 
 log = logging.getLogger("torch_pjrt")
@@ -31,6 +31,7 @@ def init() -> None:
         if _failure is not None:
             raise RuntimeError(_failure)
         _decompositions.register()
+        _printing.install()
         _platform_name = platform.name
     if _platform_name == "cpu":
         log.warning('torch-pjrt: the "tpu" device is running on XLA\'s CPU plugin, not on a TPU')
