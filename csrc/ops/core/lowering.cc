@@ -102,6 +102,8 @@ Value cast(const Value& x, DType dtype) {
   if (is_inexact(x.dtype()) && is_integer(dtype) && byte_size(dtype) < 4) {
     return convert(convert(x, kI32), dtype);
   }
+  // The CPU saturates for this dtype, which has no infinity, while XLA gives NaN.
+  if (dtype == kF8E4M3FN) return convert(clamp(convert(x, kF32), -448, 448), dtype);
   // The CPU rounds to float32 first.
   return convert(op_math(dtype) != dtype ? convert(x, kF32) : x, dtype);
 }
