@@ -63,6 +63,14 @@ def test_float8_product(shapes):
     assert_matches_cpu(run)
 
 
+def test_a_float8_result_saturates():
+    def run(device):
+        a, scale = sample(4, 16).to(torch.float8_e4m3fn).to(device), torch.tensor(50.0).to(device)
+        return torch._scaled_mm(a, a.T, scale, scale).float()
+
+    assert_matches_cpu(run)
+
+
 @pytest.mark.parametrize(
     "left, right", [((72, 8), (4, 8, 12)), ((4, 12, 8), (8, 72)), ((8, 72), (72, 12))]
 )
