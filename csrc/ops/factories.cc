@@ -19,8 +19,12 @@ int64_t size_argument(const Arg& size) {
 
 Results fill(const Call& c) {
   const Arg &self = c[0], &value = c["value"];
+  const DType dtype = self.dtype();
   expect_rank(value, 0, 0);
-  return strided_like(broadcast_to(checked_scalar(value, self.dtype()), self.dims()), self);
+  // As on the CPU, one narrow float may overflow: `half[mask] = -1e9` makes such a tensor.
+  const bool may_overflow = value.is_tensor() || (self.numel() == 1 && op_math(dtype) != dtype);
+  const Value filler = may_overflow ? value.as(dtype) : checked_scalar(value, dtype);
+  return strided_like(broadcast_to(filler, self.dims()), self);
 }
 
 Results eye(const Call& c) {

@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "ops/random_bits.h"
-#include "ops/reduction.h"
 
 namespace torch_pjrt::ops {
 namespace {
@@ -54,9 +53,10 @@ Results standard_gamma(const Call& c) {
 Results dirichlet(const Call& c) {
   const DType dtype = c[0].dtype();
   expect_float(c[0]);
-  const Value logs = log_of_gamma_draw(math(c[0]));
+  const Value logs = maximum(log_of_gamma_draw(math(c[0])), -FLT_MAX);
   const Dims last = wrap_dims({-1}, logs.rank());
-  const Value shares = exp(logs - keep_dims(log_sum_exp(logs, last), last));
+  const Value draws = exp(logs - keep_dims(reduce_max(logs, last), last));
+  const Value shares = draws / keep_dims(reduce_sum(draws, last), last);
   return convert(clamp(shares, tiny(dtype), 1 - std::ldexp(1.0, -significand_digits(dtype))),
                  dtype);
 }

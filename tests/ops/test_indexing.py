@@ -62,6 +62,12 @@ def test_assigning_matches_the_cpu_and_reads_nothing(name):
     torch.testing.assert_close([x.cpu() for x in ours], run("cpu"))
 
 
+def test_number_too_large_for_float16_is_assigned_as_infinity():
+    x = torch.zeros(3, dtype=torch.float16, device="tpu")
+    x[ROWS] = -1e9
+    assert x.tolist() == [-torch.inf, 0, -torch.inf]
+
+
 @pytest.mark.parametrize("op", ["gather", "scatter_add"])
 def test_expanded_index_matches_the_cpu(op):
     def run(device):
