@@ -9,8 +9,8 @@ using namespace numerics;
 
 struct Format {
   DType bits;
-  int mantissa_width;
-  int bias;
+  unsigned mantissa_width;
+  int64_t bias;
 };
 
 Format format_of(DType dtype) {
@@ -20,7 +20,7 @@ Format format_of(DType dtype) {
 // x * 2^n exactly. Three factors span the distance from the least float to the greatest.
 Value scale_by_power_of_two(V x, V n) {
   const Format format = format_of(x.dtype());
-  const int reach = 3 * (format.bias - 2);
+  const int64_t reach = 3 * (format.bias - 2);
   const Value total = convert(clamp(convert(n, kI64), -reach, reach), format.bits);
   const auto factor = [&](V k) {
     return bitcast((k + format.bias) << format.mantissa_width, x.dtype());
@@ -53,7 +53,8 @@ Results split_exponent(C c) {
   const Value exponent =
       (bits >> width) - select(subnormal, 2 * (bias - 1) + width, full_like(bits, bias - 1));
   const Value mantissa =
-      bitcast((bits & ((int64_t{1} << width) - 1)) | (int64_t{bias - 1} << width), x.dtype());
+      bitcast((bits & ((uint64_t{1} << width) - 1)) | (static_cast<uint64_t>(bias - 1) << width),
+              x.dtype());
   const Value regular = is_finite(x) & ne(size, 0);
   return {strided_like(convert(select(regular, copy_sign(mantissa, x), x), self.dtype()), self),
           strided_like(convert(select(regular, exponent, 0), kI32), self)};
