@@ -13,4 +13,4 @@ def install() -> None:
         text: str = original(tensor.cpu() if is_ours else tensor, indent)
         return text
 
-    printer._tensor_str = tensor_str  # type: ignore[assignment]
+    printer._tensor_str = tensor_str
