@@ -159,10 +159,11 @@ Problem problem_of(const Call& c) {
   for (int64_t i = 0; transposed && i < spatial; ++i) {
     w.high[i] = ((given[i] - 1) * w.strides[i]) + extent(w, i) - w.low[i] - made[i];
   }
+  const bool has_format = spatial == 2 || op_math(x.dtype()) == kF32;  // As the CPU's kernels.
   return {{w.completed(), groups, transposed ? output : x.dims()},
           transposed,
           output,
-          is_channels_last(x) || is_channels_last(weight)};
+          has_format && (is_channels_last(x) || is_channels_last(weight))};
 }
 
 Results forward(const Call& c) {

@@ -28,10 +28,6 @@ Value positions(const Dims& dims, int64_t spatial) {
   return broadcast_to(reshape(iota(index_dtype(image), product(image)), image), dims);
 }
 
-Results pooled(const Values& pair, const Arg& x, int64_t spatial) {
-  return {pooled_like(pair[0], x, spatial), pooled_like(convert(pair[1], kI64), x, spatial)};
-}
-
 // [planes, positions].
 Value planes(const Value& x, int64_t spatial) {
   return reshape(x, {product(first_sizes(x.dims(), x.rank() - spatial)),
@@ -141,7 +137,8 @@ Results max_pool(const Call& c, int64_t spatial) {
   const Arg& x = c["self"];
   const Window window = pooling_window(c, spatial);
   expect_dtype(is_float(x.dtype()) || is_integer(x.dtype()), x.dtype());
-  return pooled(window_maximum(x.value(), window), x, spatial);
+  const Values pair = window_maximum(x.value(), window);
+  return {pooled_like(pair[0], x, spatial), pooled_like(convert(pair[1], kI64), x, spatial)};
 }
 
 Results max_pool_backward(const Call& c, int64_t spatial) {
@@ -159,7 +156,7 @@ Results indexed_backward(const Call& c, int64_t spatial) {
   expect_gradient(c, spatial);
   const Dims image = last_sizes(x.dims(), spatial);
   const Value sum = place(math(c["grad_output"]), checked_indices(c, image), image, std::plus());
-  return pooled_like(convert(sum, x.dtype()), x, spatial);
+  return pooled_like_in_2d(convert(sum, x.dtype()), x, spatial);
 }
 
 Results adaptive_max_pool(const Call& c, int64_t spatial) {
@@ -175,7 +172,8 @@ Results adaptive_max_pool(const Call& c, int64_t spatial) {
     }
     pair = reduce(pair, no_maximum(pair), {dim + 1}, larger);
   }
-  return pooled(pair, x, spatial);
+  return {pooled_like_in_2d(pair[0], x, spatial),
+          pooled_like_in_2d(convert(pair[1], kI64), x, spatial)};
 }
 
 // Where the windows start along one dimension: [planes, count]. Each step is rounded to the
@@ -239,7 +237,7 @@ Results max_unpool(const Call& c, int64_t spatial) {
   if (c.has("stride")) per_dim(c["stride"], spatial, 1);
   const Dims image = output_size(c, spatial);
   const Value y = place(x.value(), checked_indices(c, image), image, nullptr);
-  return pooled_like(y, x, spatial);
+  return pooled_like_in_2d(y, x, spatial);
 }
 
 const Table kOps{

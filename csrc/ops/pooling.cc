@@ -43,7 +43,8 @@ Results avg_pool(const Call& c, int64_t spatial) {
   const Arg& x = c["self"];
   const Window window = average_window(c, spatial);
   const Value sums = window_sums(math(x), window);
-  return pooled_like(convert(sums / divisors(c, window, sums.dtype()), x.dtype()), x, spatial);
+  return pooled_like_in_2d(convert(sums / divisors(c, window, sums.dtype()), x.dtype()), x,
+                           spatial);
 }
 
 Results avg_pool_backward(const Call& c, int64_t spatial) {
@@ -54,7 +55,7 @@ Results avg_pool_backward(const Call& c, int64_t spatial) {
   expect_dims(grad, with_last(x.dims(), window.count(image)));
   const Value shares = math(grad) / divisors(c, window, op_math(x.dtype()));
   const Value sum = window_sums(shares, adjoint(window, image));
-  return pooled_like(convert(sum, x.dtype()), x, spatial);
+  return pooled_like_in_2d(convert(sum, x.dtype()), x, spatial);
 }
 
 Resampling bin_means(int64_t dim, int64_t size, int64_t count, DType dtype) {
@@ -76,7 +77,7 @@ Results adaptive_avg_pool(const Call& c, int64_t spatial) {
       uneven.push_back(bin_means(dim, x.size(dim), counts[i], y.dtype()));
     }
   }
-  return pooled_like(convert(resample(y, uneven), x.dtype()), x, spatial);
+  return pooled_like_in_2d(convert(resample(y, uneven), x.dtype()), x, spatial);
 }
 
 Results adaptive_avg_pool_backward(const Call& c, int64_t spatial) {
@@ -95,7 +96,7 @@ Results adaptive_avg_pool_backward(const Call& c, int64_t spatial) {
       uneven.push_back(bin_means(dim, x.size(dim), grad.size(dim), sum.dtype()));
     }
   }
-  return pooled_like(convert(resample_adjoint(sum, uneven), x.dtype()), x, spatial);
+  return pooled_like_in_2d(convert(resample_adjoint(sum, uneven), x.dtype()), x, spatial);
 }
 
 const Table kOps{

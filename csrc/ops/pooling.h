@@ -9,6 +9,10 @@ namespace torch_pjrt::ops {
 Window pooling_window(const Call& c, int64_t spatial);
 // A result in the memory format of the input.
 Result pooled_like(const Value& value, const Arg& input, int64_t spatial);
+// The same for the ops whose three-dimensional kernels on the CPU are always contiguous.
+inline Result pooled_like_in_2d(const Value& value, const Arg& input, int64_t spatial) {
+  return spatial == 2 ? pooled_like(value, input, spatial) : value;
+}
 
 // The checked output size of an adaptive pooling.
 Dims adaptive_counts(const Call& c, int64_t spatial);

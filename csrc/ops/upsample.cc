@@ -170,7 +170,7 @@ Results upsample_backward(const Call& c, Filter filter, int64_t spatial) {
       steps.push_back(resampling(a, filter));
     }
   }
-  const bool keeps_format = spatial == 2 ? filter <= kLinear : filter == kLinear;
+  const bool keeps_format = spatial == 2 ? filter != kCubic : filter == kLinear;
   return in_format(convert(resample_adjoint(sum, steps), grad.dtype()),
                    keeps_format && is_channels_last(grad));
 }
