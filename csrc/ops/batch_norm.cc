@@ -95,8 +95,8 @@ Results backward(const Call& c) {
     const Value centered = training ? normal_gradient(grad, normal, batch.dims) : grad;
     results[0] = batch.like_input(centered * affine(invstd, batch["weight"]));
   }
-  if (wanted(c, 1)) results[1] = convert(reduce_sum(grad * normal, batch.dims), dtype);
-  if (wanted(c, 2)) results[2] = convert(reduce_sum(grad, batch.dims), dtype);
+  if (wanted(c, 1)) results[1] = convert(sum_over(grad * normal, batch.dims), dtype);
+  if (wanted(c, 2)) results[2] = convert(sum_over(grad, batch.dims), dtype);
   return results;
 }
 
@@ -141,8 +141,8 @@ Results elementwise_forward(const Call& c) {
 Results backward_reduce(const Call& c) {
   const Batch batch(c);
   const DType dtype = c["weight"].dtype_or(batch.x.dtype());
-  const Value grad = batch.grad(), sum = reduce_sum(grad, batch.dims);
-  const Value along = reduce_sum(grad * (batch.x - batch["mean"]), batch.dims);
+  const Value grad = batch.grad(), sum = sum_over(grad, batch.dims);
+  const Value along = sum_over(grad * (batch.x - batch["mean"]), batch.dims);
   const auto given = [&](const char* flag, const Value& x) {
     return c[flag].boolean() ? x : Value();
   };

@@ -80,8 +80,8 @@ Results layer_norm_backward(const Call& c) {
     const Value weighted = affine(grad, shaped_for(x, c["weight"], pick(x.dims(), dims)));
     results[0] = convert(normal_gradient(weighted, normal, dims) * rstd, input.dtype());
   }
-  if (wanted(c, 1)) results[1] = convert(reduce_sum(grad * normal, rows), dtype);
-  if (wanted(c, 2)) results[2] = convert(reduce_sum(grad, rows), dtype);
+  if (wanted(c, 1)) results[1] = convert(sum_over(grad * normal, rows), dtype);
+  if (wanted(c, 2)) results[2] = convert(sum_over(grad, rows), dtype);
   return results;
 }
 
@@ -109,7 +109,7 @@ Results rms_norm_backward(const Call& c) {
     results[0] = convert((weighted - (normal * along)) * rstd, input.dtype());
   }
   if (wanted(c, 1)) {
-    results[1] = convert(reduce_sum(grad * normal, range(dims[0])), weight.dtype_or(input.dtype()));
+    results[1] = convert(sum_over(grad * normal, range(dims[0])), weight.dtype_or(input.dtype()));
   }
   return results;
 }
@@ -150,8 +150,8 @@ Results group_norm_backward(const Call& c) {
     const Value grad_input = normal_gradient(weighted, normal, {2, 3}) * rstd;
     results[0] = in_format_of(convert(reshape(grad_input, input.dims()), input.dtype()), input);
   }
-  if (wanted(c, 1)) results[1] = convert(flatten(reduce_sum(grad * normal, {0, 3})), dtype);
-  if (wanted(c, 2)) results[2] = convert(flatten(reduce_sum(grad, {0, 3})), dtype);
+  if (wanted(c, 1)) results[1] = convert(flatten(sum_over(grad * normal, {0, 3})), dtype);
+  if (wanted(c, 2)) results[2] = convert(flatten(sum_over(grad, {0, 3})), dtype);
   return results;
 }
 
@@ -176,7 +176,7 @@ Results weight_norm_backward(const Call& c) {
   expect_float(c["saved_v"]);
   const Value v = math(c["saved_v"]), grad = shaped_for(v, c["grad_w"], v.dims());
   const Dims dims = slice_dims(c, v);
-  const Value along = keep_dims(reduce_sum(grad * v, dims), dims);
+  const Value along = keep_dims(sum_over(grad * v, dims), dims);
   const Value norms = shaped_for(v, c["saved_norms"], along.dims()), grad_g = along / norms;
   const Value grad_v = (grad - (v * (grad_g / norms))) * (shaped_for(v, g, along.dims()) / norms);
   return Values{convert(grad_v, c["saved_v"].dtype()),

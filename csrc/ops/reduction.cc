@@ -11,7 +11,44 @@ Value squared_magnitude(const Value& x) {
   return is_complex(x.dtype()) ? (real(x) * real(x)) + (imag(x) * imag(x)) : x * x;
 }
 
+using ReductionRule = Rule<Value(const Value&, const Dims&)>;
+ReductionRule sum_rule(reduce_sum), max_rule(reduce_max), min_rule(reduce_min);
+
+// XLA:CPU multiplies a matrix by ones about three times as fast as it sums its rows or columns.
+// The product adds in sequence, so long sums keep the more accurate tree.
+std::optional<Value> sum_by_dot(const Value& x, const Dims& dims) {
+  constexpr int64_t kLeastElements = 1 << 14, kLongestRow = 1 << 13, kLongestColumn = 1 << 11;
+  const int64_t count = count_along(x, dims), rank = x.rank(), reduced = std::ssize(dims);
+  const bool rows = dims == range(rank - reduced, rank) && count <= kLongestRow;
+  const bool columns = dims == range(reduced) && count <= kLongestColumn;
+  if (x.dtype() != kF32 || x.numel() < kLeastElements || count <= 32 || !(rows || columns)) {
+    return std::nullopt;
+  }
+  const Value matrix = reshape(x, rows ? Dims{-1, count} : Dims{count, -1});
+  const Value sums = dot_general(matrix, constant(1, kF32, {count}), {{rows ? 1 : 0}, {0}}, kF32,
+                                 Precision::kHighest);
+  return reshape(sums, pick(x.dims(), other_dims(rank, dims)));
+}
+const Quirk kCpuSum(sum_rule, Family::kCpu, sum_by_dot);
+
+// XLA:CPU does not vectorise a `maximum` that keeps NaN; a select is ten times as fast.
+template <Extreme kExtreme>
+std::optional<Value> extreme_by_select(const Value& x, const Dims& dims) {
+  if (!is_float(x.dtype())) return std::nullopt;
+  constexpr bool kLargest = kExtreme == Extreme::kLargest;
+  return reduce(x, kLargest ? lowest(x.dtype()) : highest(x.dtype()), dims,
+                [](const Value& a, const Value& b) {
+                  return select((kLargest ? a > b : a < b) | is_nan(a), a, b);
+                });
+}
+const Quirk kCpuMax(max_rule, Family::kCpu, extreme_by_select<Extreme::kLargest>);
+const Quirk kCpuMin(min_rule, Family::kCpu, extreme_by_select<Extreme::kSmallest>);
+
 }  // namespace
+
+Value sum_over(const Value& x, const Dims& dims) { return sum_rule(x, dims); }
+Value max_over(const Value& x, const Dims& dims) { return max_rule(x, dims); }
+Value min_over(const Value& x, const Dims& dims) { return min_rule(x, dims); }
 
 Dims reduced_dims(const Call& c) {
   const Dims dims = c["dim"].integers();
@@ -46,24 +83,24 @@ Value positions(const Value& x, int64_t dim) {
 }
 
 Value reduce_mean(const Value& x, const Dims& dims) {
-  return reduce_sum(x, dims) / count_along(x, dims);
+  return sum_over(x, dims) / count_along(x, dims);
 }
 
 Value log_sum_exp(const Value& x, const Dims& dims) {
-  const Value largest = reduce_max(real(x), dims);
+  const Value largest = max_over(real(x), dims);
   const Value shift = convert(select(is_inf(largest), 0, largest), x.dtype());
-  return log(reduce_sum(exp(x - keep_dims(shift, dims)), dims)) + shift;
+  return log(sum_over(exp(x - keep_dims(shift, dims)), dims)) + shift;
 }
 
 Value vector_norm(const Value& x, const Scalar& p, const Dims& dims) {
   const DType dtype = real_of(x.dtype());
   if (p == 0) return convert(count_true(ne(x, 0), dims), dtype);
   // A lone element is not raised to the power, which could overflow.
-  if (count_along(x, dims) == 1 || p == 1) return reduce_sum(abs(x), dims);
-  if (p == 2) return sqrt(reduce_sum(squared_magnitude(x), dims));
-  if (p == INFINITY) return reduce(abs(x), constant(0, dtype), dims, maximum);
-  if (p == -INFINITY) return reduce_min(abs(x), dims);
-  return pow(reduce_sum(pow(abs(x), p.as(dtype)), dims), (1 / p).as(dtype));
+  if (count_along(x, dims) == 1 || p == 1) return sum_over(abs(x), dims);
+  if (p == 2) return sqrt(sum_over(squared_magnitude(x), dims));
+  if (p == INFINITY) return maximum(max_over(abs(x), dims), 0);
+  if (p == -INFINITY) return min_over(abs(x), dims);
+  return pow(sum_over(pow(abs(x), p.as(dtype)), dims), (1 / p).as(dtype));
 }
 
 Value count_true(const Value& mask, const Dims& dims) {

@@ -22,6 +22,10 @@ constexpr DType position_dtype(int64_t size) { return size < INT32_MAX ? kI32 : 
 Value positions(const Value& x, int64_t dim);
 
 // These drop `dims`, as `reduce` does, and compute in the dtype of x.
+// Prefer the first three to `reduce_sum`, `reduce_max` and `reduce_min` on large float tensors.
+Value sum_over(const Value& x, const Dims& dims);
+Value max_over(const Value& x, const Dims& dims);
+Value min_over(const Value& x, const Dims& dims);
 Value reduce_mean(const Value& x, const Dims& dims);
 Value log_sum_exp(const Value& x, const Dims& dims);
 // The p-norm, which is real.

@@ -2,17 +2,19 @@
 
 #include <cmath>
 
+#include "ops/reduction.h"
+
 namespace torch_pjrt::ops {
 namespace {
 
 Value row_sum(const Value& x, int64_t dim) {
   const Dims dims = wrap_dims({dim}, x.rank());
-  return keep_dims(reduce_sum(x, dims), dims);
+  return keep_dims(sum_over(x, dims), dims);
 }
 
 Value row_max(const Value& x, int64_t dim) {
   const Dims dims = wrap_dims({dim}, x.rank());
-  return keep_dims(reduce_max(x, dims), dims);
+  return keep_dims(max_over(x, dims), dims);
 }
 
 }  // namespace

@@ -13,13 +13,35 @@ Value precedes(const Value& a, const Value& b) {
   return is_float(a.dtype()) ? (a < b) | (is_nan(b) & ~is_nan(a)) : a < b;
 }
 
-}  // namespace
-
-Sorted sort_along(const Value& x, int64_t dim, bool descending) {
+Sorted sort_pairs(const Value& x, int64_t dim, bool descending) {
   const Values sorted = sort({x, positions(x, dim)}, dim, [&](const Values& a, const Values& b) {
     return descending ? precedes(b[0], a[0]) : precedes(a[0], b[0]);
   });
   return {sorted[0], sorted[1]};
+}
+
+Rule<Sorted(const Value&, int64_t, bool)> sort_rule(sort_pairs);
+
+// XLA:CPU calls the comparator for each pair, unless it sorts one array of numbers by `<`. That is
+// eight times as fast, so a float32 and its position are packed into one ordered integer.
+std::optional<Sorted> sort_packed(const Value& x, int64_t dim, bool descending) {
+  if (x.dtype() != kF32 || x.numel() <= 1 || position_dtype(x.size(dim)) != kI32)
+    return std::nullopt;
+  const Value bits = bitcast(x, kI32), magnitude = bits & INT32_MAX;
+  const Value key = select(is_nan(x), INT32_MAX, select(bits < 0, -magnitude, magnitude));
+  const Value packed =
+      (convert(descending ? -key : key, kI64) << 32) | convert(positions(x, dim), kI64);
+  const Values sorted =
+      sort({packed}, dim, [](const Values& a, const Values& b) { return a[0] < b[0]; });
+  const Value order = convert(sorted[0] & INT32_MAX, kI32);
+  return Sorted{take_along(x, dim, order), order};
+}
+const Quirk kCpuSort(sort_rule, Family::kCpu, sort_packed);
+
+}  // namespace
+
+Sorted sort_along(const Value& x, int64_t dim, bool descending) {
+  return sort_rule(x, dim, descending);
 }
 
 Sorted top_k(const Value& x, int64_t k, int64_t dim, bool largest) {

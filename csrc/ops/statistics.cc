@@ -170,7 +170,7 @@ Results powsum(const Call& c) {
 }
 
 const Table kOps{
-    {"sum", total<reduce_sum>},
+    {"sum", total<sum_over>},
     {"prod", total<reduce_prod>},
     {"nansum", nansum},
     {"mean", mean},
@@ -180,11 +180,11 @@ const Table kOps{
     {"logsumexp", logsumexp},
     {"trace", trace},
     {"hash_tensor", hash_tensor},
-    {"amax", extreme_values<reduce_max>},
-    {"amin", extreme_values<reduce_min>},
-    {"aminmax _aminmax", extreme_values<reduce_min, reduce_max>},
-    {"max", max_or_min<Extreme::kLargest, reduce_max>},
-    {"min", max_or_min<Extreme::kSmallest, reduce_min>},
+    {"amax", extreme_values<max_over>},
+    {"amin", extreme_values<min_over>},
+    {"aminmax _aminmax", extreme_values<min_over, max_over>},
+    {"max", max_or_min<Extreme::kLargest, max_over>},
+    {"min", max_or_min<Extreme::kSmallest, min_over>},
     {"argmax", extreme_position<Extreme::kLargest>},
     {"argmin", extreme_position<Extreme::kSmallest>},
     {"var std var_mean std_mean", spread},
