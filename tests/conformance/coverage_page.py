@@ -38,7 +38,7 @@ means that it raises the CPU's exception type.
 | `target` | One sample an entry, with gradients in float32, under `TORCH_PJRT_CHECK_TARGET={target}`. |
 
 - **Left out:** sparse-only and CUDA-only entries, and samples that the CPU rejects.
-- **Compile options:** two float32 samples an entry, and all of `errors`, `optimizers` and `target`, use the shipped ones. The rest use
+- **Compile options:** two float32 samples an entry, and all of `errors` and `target`, use the shipped ones. The rest use
   `XLA_FLAGS="{flags}"`.
 - **Metadata:** shapes and dtypes equal the CPU's, and a result is contiguous if the CPU's is.
 - **Tolerances:** integers and booleans are exact. Floats use the defaults of `torch.testing.assert_close`, widened by the

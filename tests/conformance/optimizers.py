@@ -1,6 +1,8 @@
 """Trials from the OptimizerInfo database: parameters and state after a few steps."""
 
 import copy
+import itertools
+import random
 from typing import Any
 
 import torch
@@ -17,7 +19,7 @@ STEPS = 3
 
 
 def trials(job: Job) -> list[Trial]:
-    """Every configuration in every implementation, however few samples the job asks for."""
+    """A sample is one configuration in one implementation."""
     info, dtype = OPTIMIZERS[job.entry], getattr(torch, job.dtype)
     flags = [flag for flag in ("foreach", "fused") if flag in info.supported_impls]
     plain = dict.fromkeys(flags, False)
@@ -30,7 +32,8 @@ def trials(job: Job) -> list[Trial]:
         for configuration in configurations
         for implementation in implementations
     ]
-    return list(filter(Trial.accepted_by_cpu, candidates))
+    random.Random(job.entry).shuffle(candidates)
+    return list(itertools.islice(filter(Trial.accepted_by_cpu, candidates), job.start, job.stop))
 
 
 def _trial(info: Any, dtype: torch.dtype, options: dict[str, Any]) -> Trial:

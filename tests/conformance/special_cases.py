@@ -37,7 +37,18 @@ DEFINED_OPTIONS: dict[str, Callable[[Any], dict[str, Any]]] = {
 }
 
 # Tolerances wider than PyTorch's: (entry, dtype of the result) to (rtol, atol, the reason).
-WIDER_TOLERANCE: dict[tuple[str, torch.dtype], tuple[float, float, str]] = {}
+WIDER_TOLERANCE: dict[tuple[str, torch.dtype], tuple[float, float, str]] = {
+    ("__rpow__", torch.float32): (
+        4e-6,
+        1e-5,
+        "A broadcast gradient is a sum whose terms cancel, and XLA adds them in another order.",
+    ),
+    ("special.hermite_polynomial_he", torch.float32): (
+        1e-5,
+        1e-5,
+        "The recurrence cancels near a root, so fusing a multiply and an add moves the result.",
+    ),
+}
 
 
 def _argument(sample: Any, position: int, name: str, default: Any) -> Any:

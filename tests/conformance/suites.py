@@ -3,6 +3,7 @@
 import dataclasses
 import random
 import re
+import sys
 import time
 import warnings
 import zlib
@@ -45,9 +46,9 @@ def plan(options: Options) -> Iterator[Job]:
             if not any(re.fullmatch(pattern, entry) for pattern in options.names or [".*"]):
                 continue
             for dtype in suite.dtypes if name == "errors" else options.dtypes or suite.dtypes:
-                if name in ("errors", "optimizers"):
+                if name == "errors":
                     yield Job(name, entry, dtype, options.device)
-                elif getattr(torch, dtype) in info.supported_dtypes("cpu"):
+                elif name == "optimizers" or getattr(torch, dtype) in info.supported_dtypes("cpu"):
                     yield from _sampled(Job(name, entry, dtype, options.device), options)
 
 
@@ -57,7 +58,7 @@ def _sampled(job: Job, options: Options) -> list[Job]:
     job = dataclasses.replace(job, gradients=main or options.gradients)
     if job.suite == "target":
         return [dataclasses.replace(job, stop=options.samples or 1)]
-    count = options.samples or (10 if main else 3)
+    count = options.samples or (sys.maxsize if job.suite == "optimizers" else 10 if main else 3)
     job = dataclasses.replace(job, stop=count, variants=options.variants)
     if options.compile != "mixed" or not main:
         return [dataclasses.replace(job, quick=options.compile != "shipped")]
