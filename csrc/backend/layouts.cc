@@ -19,6 +19,17 @@ void refuse_quantized(const c10::OperatorHandle& op, c10::Stack* /*stack*/) {
 
 }  // namespace
 
+TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
+  for (const char* name : {"_to_sparse", "_to_sparse.sparse_dim", "_to_sparse_bsc",
+                           "_to_sparse_bsr", "_to_sparse_csc", "_to_sparse_csr"}) {
+    m.impl(name, torch::CppFunction::makeFromBoxedFunction<&refuse_sparse>());
+  }
+  for (const char* name : {"quantize_per_channel", "quantize_per_tensor",
+                           "quantize_per_tensor.tensor_qparams", "quantize_per_tensor_dynamic"}) {
+    m.impl(name, torch::CppFunction::makeFromBoxedFunction<&refuse_quantized>());
+  }
+}
+
 TORCH_LIBRARY_IMPL(_, SparsePrivateUse1, m) {
   m.fallback(torch::CppFunction::makeFromBoxedFunction<&refuse_sparse>());
 }

@@ -98,21 +98,6 @@ Results heaviside(C c) {
   });
 }
 
-double largest_finite(DType dtype) {
-  switch (real_of(dtype)) {
-    case kF16:
-      return 65504;
-    case kBF16:
-      return 0x1.fep127;
-    case kF32:
-      return FLT_MAX;
-    case kF64:
-      return DBL_MAX;
-    default:
-      return 57344;  // The one float8 with infinities is e5m2.
-  }
-}
-
 Value nan_to_num(C c, V x) {
   if (is_complex(x.dtype())) return make_complex(nan_to_num(c, real(x)), nan_to_num(c, imag(x)));
   if (!is_float(x.dtype())) return x;

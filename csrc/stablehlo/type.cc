@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <cfloat>
+#include <cmath>
 
 #include "base/error.h"
 #include "base/key.h"
@@ -43,6 +45,26 @@ const Facts& facts(DType dtype) { return kFacts[static_cast<size_t>(dtype)]; }
 }  // namespace
 
 int64_t byte_size(DType dtype) { return facts(dtype).bytes; }
+
+double largest_finite(DType dtype) {
+  switch (real_of(dtype)) {
+    case kF8E4M3FN:
+      return 448;
+    case kF8E4M3FNUZ:
+      return 240;
+    case kF8E5M2:
+    case kF8E5M2FNUZ:
+      return 57344;
+    case kF16:
+      return 65504;
+    case kBF16:
+      return 0x1.fep127;
+    case kF64:
+      return DBL_MAX;
+    default:
+      return FLT_MAX;
+  }
+}
 
 DType unsigned_of_size(int64_t bytes) {
   return bytes == 1 ? kU8 : bytes == 2 ? kU16 : bytes == 4 ? kU32 : kU64;

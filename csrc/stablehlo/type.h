@@ -42,6 +42,7 @@ constexpr DType real_of(DType t) { return t == kC64 ? kF32 : t == kC128 ? kF64 :
 constexpr DType complex_of(DType t) { return real_of(t) == kF64 ? kC128 : kC64; }
 
 int64_t byte_size(DType dtype);
+double largest_finite(DType dtype);  // Of a float or complex dtype.
 DType unsigned_of_size(int64_t bytes);
 // Prints PyTorch's name, such as float32.
 std::ostream& operator<<(std::ostream& out, DType dtype);

@@ -1,11 +1,12 @@
 """Errors that arrive late, and ops that fall back to the CPU."""
 
 import inspect
+import json
 
 import pytest
 import torch
 
-from tests.support import DEVICE, counting, run_for_json, sync
+from tests.support import DEVICE, run_for_json, run_python, sync
 
 
 def test_a_bad_index_names_the_op_the_value_and_the_line_once():
@@ -28,14 +29,18 @@ def test_a_bad_argument_raises_at_the_call_and_changes_nothing():
 
 
 def test_an_op_with_only_a_cpu_kernel_falls_back_with_one_warning():
-    library = torch.library.Library("torch_pjrt_tests", "DEF")
-    library.define("twice(Tensor x) -> Tensor")
-    library.impl("twice", lambda x: x * 2, "CPU")
-    x = torch.ones(2, device=DEVICE)
-    with counting() as moved, pytest.warns(UserWarning, match="twice runs on the CPU") as seen:
-        y = torch.ops.torch_pjrt_tests.twice(torch.ops.torch_pjrt_tests.twice(x))
-    assert (y.device.type, y.tolist()) == (DEVICE, [4, 4])
-    assert (moved["fallbacks"], len(seen)) == (2, 1)
+    code = """
+        import json, torch
+
+        library = torch.library.Library("user", "DEF")
+        library.define("twice(Tensor x) -> Tensor")
+        library.impl("twice", lambda x: x * 2, "CPU")
+        y = torch.ops.user.twice(torch.ops.user.twice(torch.ones(2, device="tpu")))
+        print(json.dumps([y.device.type, y.tolist(), torch.tpu.counters()["fallbacks"]]))
+    """
+    done = run_python(code)
+    assert json.loads(done.stdout) == [DEVICE, [4, 4], 2]
+    assert done.stderr.count("user::twice runs on the CPU") == 1
 
 
 def test_a_fallback_can_be_made_an_error():

@@ -42,8 +42,8 @@ def programs_so_far():
 @pytest.mark.parametrize("options", [{}, {"fused": True}], ids=["foreach", "fused"])
 def test_a_training_loop_settles_by_its_third_step(options):
     step = llama_trainer(3, 8, **options)
-    step()
-    step()
+    for _ in range(3):
+        step()
     settled = programs_so_far()
     for _ in range(6):
         step()
@@ -109,7 +109,8 @@ def test_an_endless_loop_is_started_and_settles(period):
                 x = (torch.neg, torch.abs, torch.floor)[choice](x)
         return x
 
-    x = run(sample(2).to(DEVICE), 14_000)
+    x = run(sample(2).to(DEVICE), 7_000)
+    x = run(x, 7_000)  # Its argument stays alive, as it will below.
     settled, launches = programs_so_far(), torch.tpu.counters()["launches"]
     x = run(x, 14_000)
     assert programs_so_far() == settled

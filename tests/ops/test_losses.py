@@ -37,7 +37,10 @@ def test_other_bad_targets_raise(loss, message):
 def test_ignored_samples_add_nothing_even_if_infinite(labels):
     def run(device):
         x = torch.tensor([[-math.inf, math.nan], [-1.0, -2.0]], device=device, requires_grad=True)
-        target, weight = torch.tensor(labels, device=device), torch.tensor([2.0, 3.0], device=device)
+        target, weight = (
+            torch.tensor(labels, device=device),
+            torch.tensor([2.0, 3.0], device=device),
+        )
         losses = [F.nll_loss(x, target, weight, reduction=how) for how in ("none", "sum", "mean")]
         return [*losses, *(torch.autograd.grad(loss.sum(), x)[0] for loss in losses)]
 

@@ -36,7 +36,11 @@ def test_float32_parameters_beside_a_bfloat16_input(name):
 
 def test_a_new_momentum_updates_running_statistics_and_compiles_nothing():
     def run(device):
-        x, mean, var = sample(4, 3, 5).to(device), torch.zeros(3).to(device), torch.ones(3).to(device)
+        x, mean, var = (
+            sample(4, 3, 5).to(device),
+            torch.zeros(3).to(device),
+            torch.ones(3).to(device),
+        )
         for momentum in (0.1, 0.2, 0.3):
             with counting() as counts:
                 output = F.batch_norm(x, mean, var, training=True, momentum=momentum, eps=momentum)
@@ -57,12 +61,16 @@ def test_the_steps_of_sync_batch_norm_add_up_to_batch_norm():
 
     counts = torch.tensor([8, 12], dtype=torch.int32, device="tpu")
     local = map(torch.stack, zip(*(torch.batch_norm_stats(s, 1e-5) for s in shards), strict=True))
-    stats = torch.batch_norm_gather_stats_with_counts(shards[0], *local, *tracked, 0.1, 1e-5, counts.float())
+    stats = torch.batch_norm_gather_stats_with_counts(
+        shards[0], *local, *tracked, 0.1, 1e-5, counts.float()
+    )
     output = torch.cat([torch.batch_norm_elemt(s, w, b, *stats, 1e-5) for s in shards])
     pairs = list(zip(grads, shards, strict=True))
     parts = [torch.batch_norm_backward_reduce(*pair, *stats, w, True, True, True) for pair in pairs]
     sums = [a + b for a, b in zip(*parts, strict=True)]
-    grad = torch.cat([torch.batch_norm_backward_elemt(*pair, *stats, w, *sums[:2], counts) for pair in pairs])
+    grad = torch.cat(
+        [torch.batch_norm_backward_elemt(*pair, *stats, w, *sums[:2], counts) for pair in pairs]
+    )
 
     actual = [output, grad, *sums[2:], *tracked]
     torch.testing.assert_close([t.cpu() for t in actual], expected + running)

@@ -57,7 +57,13 @@ def test_rows_as_long_as_a_vocabulary():
         x = sample(2, 5000).to(device)
         ordered, order = x.sort(stable=True)
         counts = integers(7, 2, 5000).to(device)
-        return [order, ordered.softmax(1).cumsum(1), *x.topk(50), *counts.cummax(1), counts.cumsum(1)]
+        return [
+            order,
+            ordered.softmax(1).cumsum(1),
+            *x.topk(50),
+            *counts.cummax(1),
+            counts.cumsum(1),
+        ]
 
     assert_matches_cpu(run)
 
@@ -71,7 +77,9 @@ def test_16_bit_totals_are_rounded_once():
 
 def test_variance_survives_a_large_mean():
     x = sample(4, 300) + 3000
-    torch.testing.assert_close(x.to("tpu").var(1).cpu(), x.double().var(1).float(), rtol=1e-4, atol=0)
+    torch.testing.assert_close(
+        x.to("tpu").var(1).cpu(), x.double().var(1).float(), rtol=1e-4, atol=0
+    )
 
 
 def test_new_scalars_compile_nothing():
@@ -125,7 +133,9 @@ def test_sizes_that_depend_on_data_read_one_count(op):
 def test_isin_searches_many_candidates():
     candidates = torch.cat([integers(300, 100, seed=1).float(), torch.full((120,), NAN)])
     x = torch.cat([integers(300, 200).float(), torch.tensor([NAN, INF])])
-    assert torch.equal(torch.isin(x.to("tpu"), candidates.to("tpu")).cpu(), (x[:, None] == candidates).any(1))
+    assert torch.equal(
+        torch.isin(x.to("tpu"), candidates.to("tpu")).cpu(), (x[:, None] == candidates).any(1)
+    )
 
 
 def test_histc_counts_integers():
@@ -138,8 +148,12 @@ def test_masked_softmax():
     def run(device):
         x = sample(2, 3, 4, 4).to(device).requires_grad_()
         shapes = [(4, 4), (2, 4), (2, 3, 4, 4)]
-        masks = [(sample(*shape, seed=1) > 0).index_fill(-1, torch.tensor(0), False) for shape in shapes]
-        results = [torch._masked_softmax(x, mask.to(device), 3, kind) for kind, mask in enumerate(masks)]
+        masks = [
+            (sample(*shape, seed=1) > 0).index_fill(-1, torch.tensor(0), False) for shape in shapes
+        ]
+        results = [
+            torch._masked_softmax(x, mask.to(device), 3, kind) for kind, mask in enumerate(masks)
+        ]
         return [*results, *torch.autograd.grad(results[2], x, sample(*x.shape, seed=2).to(device))]
 
     assert_matches_cpu(run)

@@ -1,7 +1,6 @@
 #include "ops/core/scalar.h"
 
 #include <bit>
-#include <cfloat>
 #include <cmath>
 #include <complex>
 
@@ -35,26 +34,6 @@ bool holds(const Scalar& a, const Scalar& b, Op op) {
            return Number::of(whole ? op(x.integer, y.integer)
                                    : op(x.real, y.real) && x.imag == y.imag);
          }).integer() != 0;
-}
-
-double largest_finite(DType dtype) {
-  switch (real_of(dtype)) {
-    case kF8E4M3FN:
-      return 448;
-    case kF8E4M3FNUZ:
-      return 240;
-    case kF8E5M2:
-    case kF8E5M2FNUZ:
-      return 57344;
-    case kF16:
-      return 65504;
-    case kBF16:
-      return 0x1.fep127;
-    case kF64:
-      return DBL_MAX;
-    default:
-      return FLT_MAX;
-  }
 }
 
 bool is_in_range(const Number& number, DType dtype) {
