@@ -159,7 +159,8 @@ Problem problem_of(const Call& c) {
   for (int64_t i = 0; transposed && i < spatial; ++i) {
     w.high[i] = ((given[i] - 1) * w.strides[i]) + extent(w, i) - w.low[i] - made[i];
   }
-  const bool has_format = spatial == 2 || op_math(x.dtype()) == kF32;  // As the CPU's kernels.
+  // As the CPU's kernels.
+  const bool has_format = spatial == 2 || (op_math(x.dtype()) == kF32 && x.size(0) > 1);
   return {{w.completed(), groups, transposed ? output : x.dims()},
           transposed,
           output,

@@ -46,7 +46,7 @@ struct Layout {
     const Value y = factor == 1             ? x
                     : is_complex(x.dtype()) ? make_complex(real(x) * factor, imag(x) * factor)
                                             : x * factor;
-    return {transpose(y, inverse_permutation(order)), order};
+    return {transpose(y, inverse_permutation(order)), c.outs.empty() ? order : Dims()};
   }
 };
 

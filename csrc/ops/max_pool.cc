@@ -138,6 +138,8 @@ Results max_pool(const Call& c, int64_t spatial) {
   const Window window = pooling_window(c, spatial);
   expect_dtype(is_float(x.dtype()) || is_integer(x.dtype()), x.dtype());
   const Values pair = window_maximum(x.value(), window);
+  // max_pool1d arrives with a height of 1, and is contiguous on the CPU.
+  if (x.size(-2) == 1) return Values{pair[0], convert(pair[1], kI64)};
   return {pooled_like(pair[0], x, spatial), pooled_like(convert(pair[1], kI64), x, spatial)};
 }
 

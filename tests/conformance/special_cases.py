@@ -24,6 +24,9 @@ UNINITIALIZED = {
 # The position, after the input, of a tensor that PyTorch requires to be on the CPU.
 HOST_ARGUMENT = {"tensor_split": 0, "_foreach_addcdiv": 2, "_foreach_addcmul": 2}
 
+# The CPU's kernel reads a strided weight as if it were contiguous, so it gets the plain sample.
+CPU_IGNORES_STRIDES = {"native_group_norm"}
+
 # Moves a sample's input to where the result is defined.
 DEFINED_INPUT: dict[str, Callable[[Tensor], Tensor]] = {
     # C++ leaves the conversion of a negative float to an unsigned integer undefined.
