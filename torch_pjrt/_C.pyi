@@ -11,6 +11,7 @@ class Settings:
     targets: list[Target]
     libtpu_path: bytes
     target_compiler_path: bytes
+    padding: bool
     launch_blocking: bool
     fallback_is_error: bool
 

@@ -19,9 +19,9 @@ def choice(name: str, choices: Sequence[str]) -> str:
     return value.lower()
 
 
-def flag(name: str) -> bool:
+def flag(name: str, default: bool = False) -> bool:
     off, on = ("0", "false", "no", "off"), ("1", "true", "yes", "on")
-    return choice(name, off + on) in on
+    return choice(name, on + off if default else off + on) in on
 
 
 def integer(name: str, default: int, least: int, most: int) -> int:

@@ -13,6 +13,7 @@ def read_settings(platform: _platform.Platform) -> _C.Settings:
     settings.platform = platform.name
     settings.plugin_path = os.fsencode(platform.plugin)
     settings.launch_blocking = _environment.flag("TORCH_PJRT_LAUNCH_BLOCKING")
+    settings.padding = _environment.flag("TORCH_PJRT_PADDING", default=True)
     fallback = _environment.choice("TORCH_PJRT_FALLBACK", ("warn", "error"))
     settings.fallback_is_error = fallback == "error"
 

@@ -42,7 +42,8 @@ Context::Context(runtime::Settings chosen)
       platform(settings),
       compiler(platform, settings),
       signatures({platform.family, !settings.targets.empty(), default_dtype, float32_precision}) {
-  for (int i = 0; i < settings.device_count; ++i) queues.emplace_back(platform, compiler, i);
+  for (int i = 0; i < settings.device_count; ++i)
+    queues.emplace_back(platform, compiler, i, settings.padding);
 }
 
 void set_device_count(int count) { devices = count; }

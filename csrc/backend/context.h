@@ -13,8 +13,8 @@ constexpr c10::DeviceType kDeviceType = c10::DeviceType::PrivateUse1;
 
 // One for each device, not for each thread: backward runs on another thread.
 struct Queue {
-  Queue(const runtime::Platform& platform, runtime::Compiler& compiler, int index)
-      : device(platform, compiler, index), recorder(device) {}
+  Queue(const runtime::Platform& platform, runtime::Compiler& compiler, int index, bool pads)
+      : device(platform, compiler, index), recorder(device, pads) {}
 
   void flush();
   void synchronize();

@@ -180,8 +180,15 @@ void Recording::assign(Slot& slot, Laid laid) {
 }
 
 void download(Queue& queue, const graph::ValuePtr& value, void* destination) {
-  queue.flush();
-  queue.device.download(*value->cell, destination, value->bytes);
+  std::unique_lock lock(queue.mutex);
+  queue.recorder.flush();
+  const runtime::CellPtr cell = value->cell;
+  const graph::PaddingPtr padding = value->padding;
+  lock.unlock();
+  if (!padding) return queue.device.download(*cell, destination, value->bytes);
+  std::vector<std::byte> whole(padding->padded.bytes());
+  queue.device.download(*cell, whole.data(), whole.size());
+  padding->remove(whole.data(), static_cast<std::byte*>(destination));
 }
 
 }  // namespace torch_pjrt::backend

@@ -11,8 +11,7 @@ namespace torch_pjrt::backend {
 
 struct Slot {
   graph::ValuePtr value;
-  // The tensor that last wrote the whole value. These are the logical sizes; fragments and keys
-  // use the value's own type.
+  // The tensor that last wrote the whole value. Its sizes are the logical ones.
   ops::LayoutPtr layout;
   int64_t bytes = 0;
   c10::DeviceIndex device = 0;

@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "base/error.h"
-#include "stablehlo/type.h"
+#include "stablehlo/tape.h"
 
 namespace torch_pjrt::graph {
 
@@ -13,17 +13,22 @@ struct Check {
   std::string message;  // "{}" stands for the offending value.
 };
 
-// A function that takes `inputs`, then a scalar for each of `operands`. It gives `results`, then
-// an int64[2] for each of `checks`: whether it failed, and on what value.
+// A function that takes `inputs`, then a scalar for each of `operands` and `shared_operands`. It
+// gives `results`, then an int64[2] for each of `checks`: whether it failed, and on what value.
 struct Fragment {
+  // Sets `id`, once all else is set.
+  void identify();
+
   std::string op;
   std::string text;
   std::string target_text;  // Empty where the checked TPU's is the same.
   std::vector<hlo::Type> inputs;
-  std::vector<hlo::DType> operands;  // float32, float64, int32, int64 or uint64.
+  std::vector<hlo::DType> operands;         // float32, float64, int32, int64 or uint64.
+  std::vector<hlo::DType> shared_operands;  // Of a padded fragment.
   std::vector<hlo::Type> results;
   std::vector<Check> checks;
-  uint64_t id = 0;  // A hash of the texts.
+  uint64_t id = 0;                  // A hash of the texts.
+  std::vector<hlo::TapePtr> tapes;  // One for each text.
 };
 
 using FragmentPtr = std::shared_ptr<const Fragment>;

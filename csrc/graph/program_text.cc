@@ -6,6 +6,7 @@
 #include <set>
 
 #include "stablehlo/elementwise.h"
+#include "stablehlo/padding.h"
 #include "stablehlo/shape.h"
 
 namespace torch_pjrt::graph {
@@ -17,10 +18,11 @@ using hlo::Values;
 // The other side of `pack_operand`.
 class Unpacker {
  public:
-  Unpacker(hlo::Function& main, const std::vector<FragmentPtr>& fragments) {
+  Unpacker(hlo::Function& main, const ProgramText& program) {
     std::vector<uint32_t> words;
     std::vector<double> doubles;
-    for (const FragmentPtr& fragment : fragments) {
+    for (DType dtype : program.shared_operands) pack_operand(dtype, 0, words, doubles);
+    for (const FragmentPtr& fragment : program.fragments) {
       for (DType dtype : fragment->operands) pack_operand(dtype, 0, words, doubles);
     }
     words_ = main.parameter({hlo::kU32, {std::ssize(words)}});
@@ -62,22 +64,41 @@ void pack_operand(DType dtype, uint64_t bits, std::vector<uint32_t>& words,
   if (dtype == hlo::kI64 || dtype == hlo::kU64) words.push_back(static_cast<uint32_t>(bits >> 32));
 }
 
+Key ProgramText::key() const {
+  Key key{fragments.size(), outputs.size(), misfits.size(), shared_operands.size()};
+  key.reserve(key.size() + fragments.size() + inputs.size() + (2 * outputs.size()));
+  for (const FragmentPtr& fragment : fragments) key.push_back(fragment->id);
+  for (const std::vector<int32_t>* list : {&inputs, &outputs, &donors, &shared_uses}) {
+    key.insert(key.end(), list->begin(), list->end());
+  }
+  for (const auto& [parameter, type] : misfits) key.push_back(hash_combine(type.hash(), parameter));
+  for (DType dtype : shared_operands) key.push_back(static_cast<uint64_t>(dtype));
+  return key;
+}
+
 std::string ProgramText::text(runtime::Flavor flavor) const {
   hlo::Function main;
-  Unpacker operands(main, fragments);
+  Unpacker operands(main, *this);
+  Values shared;
+  for (DType dtype : shared_operands) shared.push_back(operands.next(dtype));
   Values parameters, results, flags;
   std::map<std::string_view, size_t> numbers;
   std::string functions;
 
-  auto input = inputs.begin();
+  auto input = inputs.begin(), use = shared_uses.begin();
   for (const FragmentPtr& fragment : fragments) {
     Values arguments;
     for (const hlo::Type& type : fragment->inputs) {
       const int32_t source = *input++;
-      if (-source > std::ssize(parameters)) parameters.push_back(main.parameter(type));
-      arguments.push_back(source < 0 ? parameters[~source] : results[source]);
+      if (-source > std::ssize(parameters)) {
+        const auto misfit = misfits.find(source);
+        parameters.push_back(main.parameter(misfit == misfits.end() ? type : misfit->second));
+      }
+      arguments.push_back(fit(source < 0 ? parameters[~source] : results[source], type.dims));
     }
     for (DType dtype : fragment->operands) arguments.push_back(operands.next(dtype));
+    for (size_t i = 0; i < fragment->shared_operands.size(); ++i)
+      arguments.push_back(shared[*use++]);
 
     const auto [entry, is_new] = numbers.try_emplace(body(*fragment, flavor), numbers.size());
     const std::string name = "@f" + std::to_string(entry->second);
@@ -112,6 +133,9 @@ std::vector<runtime::Source::Part> ProgramText::parts(runtime::Flavor flavor) co
     for (int32_t i = 0; i < std::ssize(fragment->inputs); ++i) alone.inputs.push_back(~i);
     alone.outputs.resize(fragment->results.size());
     std::iota(alone.outputs.begin(), alone.outputs.end(), 0);
+    alone.shared_operands = fragment->shared_operands;
+    alone.shared_uses.resize(alone.shared_operands.size());
+    std::iota(alone.shared_uses.begin(), alone.shared_uses.end(), 0);
     alone.donors.resize(alone.outputs.size());
     const std::string types = str(fragment->inputs);
     parts.push_back(

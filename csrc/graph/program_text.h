@@ -1,6 +1,9 @@
 // Prints a program: a function for each distinct fragment, and a `main` that calls them.
 #pragma once
 
+#include <map>
+
+#include "base/key.h"
 #include "graph/fragment.h"
 #include "runtime/compiler.h"
 
@@ -13,10 +16,17 @@ struct ProgramText final : runtime::Source {
   std::vector<Part> parts(runtime::Flavor flavor) const override;
   int64_t op_count() const override { return std::ssize(fragments); }
 
+  // Equal keys mean equal texts.
+  Key key() const;
+
   std::vector<FragmentPtr> fragments;
   std::vector<int32_t> inputs;   // Of each fragment in turn.
   std::vector<int32_t> outputs;  // The results that are kept.
   std::vector<int32_t> donors;   // For each output, the parameter whose buffer it takes, or 0.
+  // Parameters whose buffers are padded otherwise than their first use expects.
+  std::map<int32_t, hlo::Type> misfits;
+  std::vector<hlo::DType> shared_operands;  // They come before the fragments' own.
+  std::vector<int32_t> shared_uses;         // Of each fragment in turn.
 };
 
 // Operands travel in one transfer of 32-bit words. float64 ones need a second: a TPU stores them

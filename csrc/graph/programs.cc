@@ -1,8 +1,9 @@
 #include "graph/programs.h"
 
 #include <algorithm>
+#include <utility>
 
-#include "graph/program_text.h"
+#include "stablehlo/padding.h"
 
 namespace torch_pjrt::graph {
 namespace {
@@ -20,6 +21,8 @@ runtime::CheckFailure check_failure(const Node& node, size_t index) {
                  str(fragment->op, ": ", message, " (called at ", site_name(site), ")"));
   };
 }
+
+uint64_t padded_hash(const Value& value) { return value.padding ? value.padding->hash : 0; }
 
 }  // namespace
 
@@ -80,62 +83,121 @@ struct Programs::Wiring {
   std::vector<Value*> donors;  // For each of `kept`; may be null.
 };
 
-void Programs::launch(std::span<Node> nodes) {
+void Programs::launch(std::span<Node> nodes, uint64_t window) {
   const Wiring wiring(nodes);
   runtime::Launch launch;
   for (const Node& node : nodes) {
-    const Fragment& fragment = *node.fragment;
-    for (size_t i = 0; i < node.operands.size(); ++i) {
-      pack_operand(fragment.operands[i], node.operands[i], launch.words, launch.doubles);
-    }
-    for (size_t i = 0; i < fragment.checks.size(); ++i) {
+    for (size_t i = 0; i < node.fragment->checks.size(); ++i) {
       launch.checks.push_back(check_failure(node, i));
     }
   }
-
-  if (!wiring.kept.empty() || !launch.checks.empty()) {
-    launch.program = find_or_compile(nodes, wiring);
-    launch.inputs.reserve(wiring.parameters.size() + 2);
-    for (const ValuePtr* parameter : wiring.parameters) launch.inputs.push_back((*parameter)->cell);
-    runtime::MemoryMeter& memory = launcher_.memory();
-    launch.outputs.reserve(wiring.kept.size());
-    for (size_t i = 0; i < wiring.kept.size(); ++i) {
-      if (wiring.donors[i] != nullptr) wiring.donors[i]->uncount();
-      launch.outputs.push_back(std::make_shared<runtime::Cell>());
-      wiring.kept[i]->make_real(launch.outputs.back(), memory);
-    }
-    launch.live_bytes = memory.stats().bytes.current;
-    launcher_.launch(std::move(launch));
-  }
+  if (!wiring.kept.empty() || !launch.checks.empty())
+    start(nodes, wiring, window, std::move(launch));
   for (Node& node : nodes) node = {};
 }
 
-runtime::Program Programs::find_or_compile(std::span<const Node> nodes, const Wiring& wiring) {
-  const auto donor_index = [&](size_t i) { return wiring.donors[i] ? wiring.donors[i]->index : 0; };
-  Key key;
-  key.reserve(1 + nodes.size() + wiring.inputs.size() + (2 * wiring.kept.size()));
-  key.push_back(nodes.size());
-  for (const Node& node : nodes) key.push_back(node.fragment->id);
-  key.insert(key.end(), wiring.inputs.begin(), wiring.inputs.end());
-  for (size_t i = 0; i < wiring.kept.size(); ++i) {
-    key.push_back(wiring.kept[i]->index);
-    key.push_back(donor_index(i));
+void Programs::start(std::span<const Node> nodes, const Wiring& wiring, uint64_t window,
+                     runtime::Launch launch) {
+  ProgramText source;
+  source.inputs = wiring.inputs;
+  source.fragments.reserve(nodes.size());
+  for (const Node& node : nodes) source.fragments.push_back(node.fragment);
+  const bool has_padded_inputs = std::ranges::any_of(
+      wiring.parameters, [](const ValuePtr* value) { return (*value)->padding != nullptr; });
+  const PaddedRunPtr padded =
+      pads_ ? history_.choose(source.fragments, window, has_padded_inputs) : nullptr;
+  if (padded) {
+    source.fragments = padded->fragments;
+    source.shared_operands = padded->dtypes;
+    source.shared_uses = padded->uses;
+    for (size_t i = 0; i < padded->bits.size(); ++i) {
+      pack_operand(padded->dtypes[i], padded->bits[i], launch.words, launch.doubles);
+    }
   }
 
-  const auto [entry, is_new] = entries_.try_emplace(std::move(key));
+  launch.inputs.reserve(wiring.parameters.size() + 2);
+  auto input = wiring.inputs.begin();
+  for (size_t n = 0; n < nodes.size(); ++n) {
+    const Fragment& fragment = *nodes[n].fragment;
+    for (size_t i = 0; i < fragment.operands.size(); ++i) {
+      pack_operand(fragment.operands[i], nodes[n].operands[i], launch.words, launch.doubles);
+    }
+    for (size_t i = 0; i < fragment.inputs.size(); ++i, ++input) {
+      if (~*input != std::ssize(launch.inputs)) continue;  // Not the first use of a parameter.
+      Value& value = *nodes[n].values[i];
+      const hlo::Type& wanted = source.fragments[n]->inputs[i];
+      launch.inputs.push_back(padded || value.padding ? supply(value, fragment.inputs[i], wanted)
+                                                      : value.cell);
+      if (value.padding && value.padding->padded != wanted) {
+        source.misfits[*input] = value.padding->padded;
+      }
+    }
+  }
+
+  runtime::MemoryMeter& memory = launcher_.memory();
+  launch.outputs.reserve(wiring.kept.size());
+  for (size_t i = 0; i < wiring.kept.size(); ++i) {
+    Value &result = *wiring.kept[i], *donor = wiring.donors[i];
+    if (padded) result.padding = padded->results[result.index];
+    if (donor != nullptr) donor->uncount();
+    // A buffer is reused only if it is the value's own, and has the result's size.
+    const bool fits = donor != nullptr && launch.inputs[~donor->index] == donor->cell &&
+                      padded_hash(*donor) == padded_hash(result);
+    source.outputs.push_back(result.index);
+    source.donors.push_back(fits ? donor->index : 0);
+    launch.outputs.push_back(std::make_shared<runtime::Cell>());
+    result.make_real(launch.outputs.back(), memory);
+  }
+  launch.live_bytes = memory.stats().bytes.current;
+  launch.program = find_or_compile(std::move(source));
+  launcher_.launch(std::move(launch));
+}
+
+// Only removing padding changes the value, so a weight that was padded by mistake is mended.
+runtime::CellPtr Programs::supply(Value& value, const hlo::Type& logical, const hlo::Type& wanted) {
+  if (wanted == logical && value.padding) {
+    value.cell = refit(value.cell, std::exchange(value.padding, nullptr)->padded, logical);
+  }
+  if (wanted == logical || value.padding) return value.cell;
+  if (!value.is_upload) return refit(value.cell, logical, wanted);
+  // A batch of a new length must compile nothing, so the host pads it.
+  std::vector<std::byte> compact(value.bytes), spread(wanted.bytes());
+  value.cell->buffer.download(compact.data(), compact.size());
+  Padding::between(logical, wanted)->add(compact.data(), spread.data());
+  return launcher_.upload(spread.data(), wanted);
+}
+
+runtime::CellPtr Programs::refit(runtime::CellPtr cell, const hlo::Type& from,
+                                 const hlo::Type& to) {
+  auto fragment = std::make_shared<Fragment>();
+  hlo::Function function;
+  const hlo::Value x = function.parameter(from);
+  fragment->op = "padding";
+  fragment->text = function.text({x}, {fit(x, to.dims)});
+  fragment->inputs = {from};
+  fragment->results = {to};
+  fragment->identify();
+  ProgramText source;
+  source.fragments = {std::move(fragment)};
+  source.inputs = {~0};
+  source.outputs = source.donors = {0};
+
+  runtime::Launch launch;
+  launch.program = find_or_compile(std::move(source));
+  launch.inputs = {std::move(cell)};
+  runtime::CellPtr result = launch.outputs.emplace_back(std::make_shared<runtime::Cell>());
+  launch.live_bytes = launcher_.memory().stats().bytes.current + to.bytes();
+  launcher_.launch(std::move(launch));
+  return result;
+}
+
+runtime::Program Programs::find_or_compile(ProgramText source) {
+  const auto [entry, is_new] = entries_.try_emplace(source.key());
   if (!is_new) {
     ages_.splice(ages_.begin(), ages_, entry->second.age);
     return entry->second.program;
   }
-
-  auto source = std::make_shared<ProgramText>();
-  for (const Node& node : nodes) source->fragments.push_back(node.fragment);
-  source->inputs = wiring.inputs;
-  for (size_t i = 0; i < wiring.kept.size(); ++i) {
-    source->outputs.push_back(wiring.kept[i]->index);
-    source->donors.push_back(donor_index(i));
-  }
-  entry->second = {launcher_.compile(std::move(source)),
+  entry->second = {launcher_.compile(std::make_shared<ProgramText>(std::move(source))),
                    ages_.insert(ages_.begin(), &entry->first)};
   if (entries_.size() > kMostPrograms) {
     entries_.erase(entries_.find(*ages_.back()));

@@ -6,16 +6,18 @@
 
 #include "base/key.h"
 #include "graph/node.h"
+#include "graph/program_text.h"
+#include "graph/size_history.h"
 
 namespace torch_pjrt::graph {
 
 // Holds the programs used most recently, under keys that take no IR to make.
 class Programs {
  public:
-  explicit Programs(runtime::Launcher& launcher) : launcher_(launcher) {}
+  Programs(runtime::Launcher& launcher, bool pads) : launcher_(launcher), pads_(pads) {}
 
   // Empties the nodes. Those before them must have been emptied, and those after must not.
-  void launch(std::span<Node> nodes);
+  void launch(std::span<Node> nodes, uint64_t window);
 
  private:
   struct Wiring;
@@ -24,9 +26,15 @@ class Programs {
     std::list<const Key*>::iterator age;
   };
 
-  runtime::Program find_or_compile(std::span<const Node> nodes, const Wiring& wiring);
+  void start(std::span<const Node> nodes, const Wiring& wiring, uint64_t window,
+             runtime::Launch launch);
+  runtime::CellPtr supply(Value& value, const hlo::Type& logical, const hlo::Type& wanted);
+  runtime::CellPtr refit(runtime::CellPtr cell, const hlo::Type& from, const hlo::Type& to);
+  runtime::Program find_or_compile(ProgramText source);
 
   runtime::Launcher& launcher_;
+  const bool pads_;
+  SizeHistory history_;
   std::unordered_map<Key, Entry, KeyHash> entries_;
   std::list<const Key*> ages_;  // Newest first.
 };

@@ -38,6 +38,7 @@ std::span<const ValuePtr> Recorder::append(FragmentPtr fragment, std::vector<Val
 ValuePtr Recorder::adopt(runtime::CellPtr cell, const hlo::Type& type) {
   auto value = std::make_shared<Value>(type);
   value->make_real(std::move(cell), launcher_.memory());
+  value->is_upload = true;
   uploaded_bytes_ += value->bytes;
   return value;
 }
@@ -68,11 +69,12 @@ void Recorder::start(bool more_follow) {
 
   int done = 0;
   for (int end : cuts(std::move(hashes), more_follow)) {
-    programs_.launch({nodes_.begin() + starts[done], nodes_.begin() + starts[end]});
+    programs_.launch({nodes_.begin() + starts[done], nodes_.begin() + starts[end]}, window_);
     done = end;
   }
   nodes_.erase(nodes_.begin(), nodes_.begin() + starts[done]);
   pending_ops_ = ops - done;
+  if (!more_follow) ++window_;
 }
 
 void Recorder::drop_dead_nodes() {

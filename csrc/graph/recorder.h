@@ -18,7 +18,8 @@ struct Phase {
 // The caller keeps other threads out.
 class Recorder {
  public:
-  explicit Recorder(runtime::Launcher& launcher) : launcher_(launcher), programs_(launcher) {}
+  Recorder(runtime::Launcher& launcher, bool pads)
+      : launcher_(launcher), programs_(launcher, pads) {}
 
   // Call before taking the op's inputs: a reference held here would count as a use.
   void begin_op(Phase phase);
@@ -43,6 +44,7 @@ class Recorder {
   std::vector<Node> nodes_;
   Phase phase_;
   uint64_t op_number_ = 0;
+  uint64_t window_ = 1;
   uint64_t lineages_ = 0;
   int pending_ops_ = 0;
   int64_t uploaded_bytes_ = 0;

@@ -9,6 +9,25 @@
 
 namespace torch_pjrt::graph {
 
+struct Padding;
+using PaddingPtr = std::shared_ptr<const Padding>;
+
+// A buffer that is larger than the array in it. What lies past the logical sizes is undefined.
+struct Padding {
+  // Null if they are the same.
+  static PaddingPtr between(const hlo::Type& logical, const hlo::Type& padded);
+
+  // These two copy between row-major arrays on the host.
+  void add(const std::byte* from, std::byte* to) const;
+  void remove(const std::byte* from, std::byte* to) const;
+  // Visits each contiguous stretch with its two offsets and its size, all in bytes.
+  void for_each_row(const std::function<void(int64_t, int64_t, int64_t)>& visit) const;
+
+  hlo::Type logical;
+  hlo::Type padded;
+  uint64_t hash;
+};
+
 // Pending until it has a cell. Apart from its destruction, it is used under its recorder's lock.
 struct Value {
   explicit Value(const hlo::Type& type) : bytes(type.bytes()), type_hash(type.hash()) {}
@@ -30,6 +49,8 @@ struct Value {
   const int64_t bytes;
   const uint64_t type_hash;
   runtime::CellPtr cell;
+  PaddingPtr padding;
+  bool is_upload = false;
   runtime::MemoryMeter* meter = nullptr;
   // Shared by the values that one storage has held in turn; 0 for none. A value is donated only
   // to its successor, because any other pairing can cost a copy.

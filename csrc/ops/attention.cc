@@ -1,29 +1,15 @@
-// Scaled dot-product attention by the plain formula. Tensors are [batch, heads, length, features].
+// The arguments of scaled dot-product attention, and the choice of algorithm.
 #include <cmath>
 
-#include "ops/dot.h"
-#include "ops/random_bits.h"
+#include "ops/attention_math.h"
+#include "stablehlo/padding.h"
 
 namespace torch_pjrt::ops {
 namespace {
 
-// The query heads that share one of `heads` key heads become more rows of that head.
-Value grouped(const Value& x, int64_t heads) {
-  return reshape(x, {x.size(0), heads, x.size(1) / heads * x.size(2), x.size(3)});
-}
-
-// Contracts the last dimension of x with dimension `dim` of keys or values.
-Value with_shared(const Value& x, const Value& shared, int64_t dim) {
-  const Value y = dot(grouped(x, shared.size(1)), shared, {{3}, {dim}, {0, 1}, {0, 1}});
-  return reshape(y, {x.size(0), x.size(1), x.size(2), y.size(3)});
-}
-
-// The gradient of keys or values: a sum over the queries of all the heads that share them.
-Value over_queries(const Value& weights, const Value& x, int64_t heads) {
-  return dot(grouped(weights, heads), grouped(x, heads), {{2}, {2}, {0, 1}, {0, 1}});
-}
-
-Value row_sums(const Value& x) { return unsqueeze(reduce_sum(x, {3}), 3); }
+// The plain formula holds all the scores at once. These bound them for one head, and in all.
+constexpr int64_t kMostScoresOfAHead = int64_t{2048} * 2048;
+constexpr int64_t kMostScores = int64_t{1} << 28;
 
 void check_shapes(const Call& c) {
   const Arg &q = c["query"], &k = c["key"], &v = c["value"], &bias = c["attn_bias"];
@@ -44,91 +30,102 @@ void check_shapes(const Call& c) {
   check(p >= 0 && p <= 1, "dropout probability has to be between 0 and 1, but got ", p);
 }
 
-Value scale_of(const Call& c) {
+Attention options_of(const Call& c, bool wants_bias_grad) {
   const Arg& q = c["query"];
-  return c["scale"].scalar_or(1 / std::sqrt(static_cast<double>(q.size(3)))).as(op_math(q.dtype()));
+  const int64_t scores = q.size(2) * c["key"].size(2);
+  return {.family = target_family(),
+          .precision = matmul_precision(q.dtype()),
+          .has_bias = c["attn_bias"].defined(),
+          .wants_bias_grad = wants_bias_grad,
+          .is_causal = c["is_causal"].boolean(),
+          .drops = c["dropout_p"].scalar() > 0,
+          .in_blocks = scores > kMostScoresOfAHead || scores * q.size(0) * q.size(1) > kMostScores};
 }
 
-Value masked_scores(const Call& c) {
-  Value s = with_shared(c["query"].value(), c["key"].value(), 3) * scale_of(c);
-  if (c["attn_bias"].defined()) s = s + broadcast_to(c["attn_bias"].as(s.dtype()), s.dims());
-  if (!c["is_causal"].boolean()) return s;
-  const Dims square{s.size(2), s.size(3)};
-  return select(iota(kI32, square, 1) <= iota(kI32, square, 0), s, -INFINITY);
+// With four dimensions. Where only its values matter, an expanded one shrinks to 1.
+Value bias_of(const Call& c, const Attention& options) {
+  if (!options.has_bias) return constant(0, kF32);
+  const Arg &q = c["query"], &bias = c["attn_bias"];
+  const Dims scores{q.size(0), q.size(1), q.size(2), c["key"].size(2)};
+  check(broadcast_dims(bias.dims(), scores) == scores, "attn_bias of shape ", bias.dims(),
+        " cannot be broadcast to ", scores);
+  Value x = bias.value();
+  for (int64_t dim = 0; dim < bias.rank() && !options.wants_bias_grad; ++dim) {
+    if (bias.strides[dim] == 0) x = slice_dim(x, dim, 0, 1);
+  }
+  return keep_dims(x, range(4 - x.rank()));
 }
 
-// A row that is masked throughout has no weights to normalise, and gives zeros.
-Value nonzero_totals(const Value& weights) {
-  const Value total = row_sums(weights);
-  return select(eq(total, 0), 1, total);
+Values operands_of(const Call& c, const Attention& options, const Value& seed) {
+  const Arg& q = c["query"];
+  const DType dtype = op_math(q.dtype());
+  const Scalar p = options.drops ? c["dropout_p"].scalar() : 0;
+  return {q.value(),
+          c["key"].value(),
+          c["value"].value(),
+          bias_of(c, options),
+          c["scale"].scalar_or(1 / std::sqrt(static_cast<double>(q.size(3)))).as(dtype),
+          p.as(kF32),
+          p.map([](double rate) { return rate < 1 ? 1 / (1 - rate) : 0; }).as(dtype),
+          seed};
 }
 
-// Zero for a dropped weight, and otherwise what makes up for those.
-Value dropout_factors(const Call& c, const Value& key, const Type& type) {
-  const Scalar p = c["dropout_p"].scalar();
-  const Scalar gain = p.map([](double rate) { return rate < 1 ? 1 / (1 - rate) : 0; });
-  return select(random_uniform(key, kF32, type.dims) >= p.as(kF32), gain.as(type.dtype), 0);
+using Pass = Values (Attention::*)(const Values&, const Value&) const;
+
+// Loops cannot be replayed op by op, but they already cope with fewer keys than there is room for.
+Values run(const Attention& options, Pass pass, const Values& operands) {
+  const auto exact = [&](const Values& in) { return (options.*pass)(in, {}); };
+  if (!options.in_blocks) return exact(operands);
+  return Function::current().composite("attention", operands, exact, [=](Replay& r) {
+    const Padded &q = r.in[Attention::kQuery], &k = r.in[Attention::kKey];
+    if (q.varies({1}) || k.varies({1})) Replay::refuse();
+    Values in;
+    for (const Padded& x : r.in) in.push_back(x.zeroed(range(x.value.rank())));
+    // A bias that is 1 along a dimension this time must still broadcast.
+    for (int64_t dim = 0; dim < in[Attention::kBias].rank(); ++dim) {
+      if (r.in[Attention::kBias].sizes[dim].logical > 1) continue;
+      in[Attention::kBias] = fit_dim(in[Attention::kBias], dim, 1);
+    }
+    return (options.*pass)(in, k.sizes[2].operand);
+  });
 }
 
 Results attention(const Call& c) {
   check_shapes(c);
   const Arg& q = c["query"];
-  const bool drops = c["dropout_p"].scalar() > 0;
-  const Value key = drops ? random_key() : zeros({kU64, {2}});
-  const Value scores = masked_scores(c);
-  const Value largest = unsqueeze(reduce_max(scores, {3}), 3);
-  const Value shift = select(eq(largest, -INFINITY), 0, largest);
-  Value weights = exp(scores - shift);
-  const Value total = nonzero_totals(weights);
-  if (drops) weights = weights * dropout_factors(c, key, weights.type());
-  const Value out = with_shared(convert(weights, q.dtype()), c["value"].value(), 2) / total;
-  return {strided_like(convert(out, q.dtype()), q),
-          squeeze(shift + log(total), 3),
+  const Attention options = options_of(c, false);
+  const Value seed = options.drops ? random_key() : zeros({kU64, {2}});
+  const Values made = run(options, &Attention::forward, operands_of(c, options, seed));
+  const bool cpu_would_fuse = !options.drops && q.strides[3] == 1;
+  return {cpu_would_fuse ? strided_like(made[0], q) : made[0],
+          squeeze(made[1], 3),
           Result(),
           Result(),
           Result::number(q.size(2)),
           Result::number(c["key"].size(2)),
-          convert(index_dim(key, 0, 0), kI64),
-          convert(index_dim(key, 0, 1), kI64),
+          convert(index_dim(seed, 0, 0), kI64),
+          convert(index_dim(seed, 0, 1), kI64),
           Result()};
-}
-
-Value sum_to(const Value& x, const Dims& dims) {
-  const int64_t extra = x.rank() - std::ssize(dims);
-  Dims summed;
-  for (int64_t i = 0; i < x.rank(); ++i) {
-    if (i < extra || dims[i - extra] != x.size(i)) summed.push_back(i);
-  }
-  return reshape(reduce_sum(x, summed), dims);
 }
 
 Results attention_backward(const Call& c) {
   check_shapes(c);
-  const Arg &q = c["query"], &k = c["key"], &v = c["value"], &bias = c["attn_bias"];
-  const Value grad = c["grad_out"].as(q.dtype()), scores = masked_scores(c);
-  // Normalised again, since a mask of large finite numbers swallows the logarithm in `logsumexp`.
-  Value weights = exp(scores - unsqueeze(c["logsumexp"].as(scores.dtype()), 3));
-  weights = weights * (1 / nonzero_totals(weights));
-  Value kept = weights, grad_weights = with_shared(grad, v.value(), 3);
-  if (c["dropout_p"].scalar() > 0) {
-    const Value key = stack({c["philox_seed"].as(kU64), c["philox_offset"].as(kU64)}, 0);
-    const Value factors = dropout_factors(c, key, weights.type());
-    kept = kept * factors;
-    grad_weights = grad_weights * factors;
-  }
-  const Value grad_scores =
-      weights * (grad_weights - row_sums(math(c["grad_out"]) * math(c["out"])));
-  const Value narrow = convert(grad_scores, q.dtype());
-  const auto like = [](const Value& x, const Arg& of) {
-    return strided_like(convert(x, of.dtype()), of);
-  };
+  const Arg &q = c["query"], &bias = c["attn_bias"];
   const Dims wanted = c["grad_input_mask"].integers();
+  const Attention options = options_of(c, wanted[3] != 0 && bias.defined());
+  Values operands =
+      operands_of(c, options,
+                  options.drops ? stack({c["philox_seed"].as(kU64), c["philox_offset"].as(kU64)}, 0)
+                                : zeros({kU64, {2}}));
+  operands.insert(operands.end(), {c["grad_out"].as(q.dtype()), c["out"].value(),
+                                   unsqueeze(c["logsumexp"].as(op_math(q.dtype())), 3)});
+  const Values made = run(options, &Attention::backward, operands);
   Results grads{Result(), Result(), Result(), Result()};
-  if (wanted[0]) grads[0] = like(with_shared(narrow, k.value(), 2) * scale_of(c), q);
-  if (wanted[1]) grads[1] = like(over_queries(narrow, q.value(), k.size(1)) * scale_of(c), k);
-  if (wanted[2]) grads[2] = like(over_queries(convert(kept, q.dtype()), grad, v.size(1)), v);
-  if (wanted[3] && bias.defined())
-    grads[3] = convert(sum_to(grad_scores, bias.dims()), bias.dtype());
+  const ArgRefs inputs{q, c["key"], c["value"]};
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (wanted[i] != 0) grads[i] = strided_like(convert(made[i], q.dtype()), inputs[i]);
+  }
+  if (options.wants_bias_grad) grads[3] = convert(reshape(made[3], bias.dims()), bias.dtype());
   return grads;
 }
 

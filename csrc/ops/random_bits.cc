@@ -1,16 +1,42 @@
 #include "ops/random_bits.h"
 
+#include <array>
 #include <cmath>
 #include <numbers>
 
 namespace torch_pjrt::ops {
 namespace {
 
-// The state is the seed and a 128-bit counter: offset, then stream, then position.
-Value philox(const Value& key, const Value& stream, const Type& type) {
-  const Value state = stack({index_dim(key, 0, 0), stream << 40, index_dim(key, 0, 1)}, 0);
-  return Function::current().emit("stablehlo.rng_bit_generator", {state}, {state.type(), type},
-                                  "rng_algorithm = #stablehlo<rng_algorithm PHILOX>")[1];
+// Threefry-2x32 with 20 rounds, of Salmon, Moraes, Dror and Shaw (2011).
+Values threefry(const Values& key, Value a, Value b) {
+  constexpr std::array kTurns{13, 15, 26, 6, 17, 29, 16, 24};
+  const Values keys{key[0], key[1], key[0] ^ key[1] ^ 0x1bd11bda};
+  a = a + keys[0];
+  b = b + keys[1];
+  for (int round = 0; round < 20; ++round) {
+    const int turn = kTurns[round % 8], group = (round / 4) + 1;
+    a = a + b;
+    b = ((b << turn) | (b >> (32 - turn))) ^ a;
+    if (round % 4 != 3) continue;
+    a = a + keys[group % 3];
+    b = b + (keys[(group + 1) % 3] + group);
+  }
+  return {a, b};
+}
+
+Value high_word(const Value& x) { return convert(x >> 32, kU32); }
+
+Value joined(const Value& high, const Value& low) {
+  return (convert(high, kU64) << 32) | convert(low, kU64);
+}
+
+// A TPU has no 64-bit arithmetic of its own.
+Value threefry_bits(const Value& key, const Value& stream, const Counter& at, DType dtype) {
+  const Value seed = index_dim(key, 0, 0), call = index_dim(key, 0, 1) + (stream << 44);
+  const Values own =
+      threefry({high_word(seed), convert(seed, kU32)}, high_word(call), convert(call, kU32));
+  const Values words = threefry(own, at.high, at.low);
+  return dtype == kU32 ? words[0] : joined(words[0], words[1]);
 }
 
 // SplitMix64, of Steele, Lea and Flood (2014): its n-th output from `start`.
@@ -21,19 +47,28 @@ Value split_mix(const Value& start, const Value& n) {
   return z ^ (z >> 31);
 }
 
-Rule<Value(const Value&, const Value&, const Type&)> bits_rule(philox);
+Rule<Value(const Value&, const Value&, const Counter&, DType)> bits_rule(threefry_bits);
 
-// On XLA:CPU, dropout runs four times as fast and compiles three times as fast with a hash of the
-// position as it does with Philox.
+// On XLA:CPU, a short 64-bit hash runs and compiles several times as fast.
 const Quirk kCpuBits(bits_rule, Family::kCpu,
-                     [](const Value& key, const Value& stream, const Type& type) {
+                     [](const Value& key, const Value& stream, const Counter& at, DType dtype) {
                        Value state = constant(0, kU64);
                        for (const Value& part : {index_dim(key, 0, 0), index_dim(key, 0, 1), stream,
-                                                 iota(kU64, type.numel())}) {
+                                                 joined(at.high, at.low)}) {
                          state = split_mix(state, part);
                        }
-                       return convert(state, type.dtype);
+                       return convert(state, dtype);
                      });
+
+// Row-major positions, written so that padding leaves them as they are.
+Counter positions_in(const Dims& dims) {
+  const DType dtype = product(dims) <= UINT32_MAX ? kU32 : kU64;
+  Value position = constant(0, dtype, dims);
+  for (int64_t dim = 0; dim < std::ssize(dims); ++dim) {
+    position = (position * dims[dim]) + iota(dtype, dims, dim);
+  }
+  return {dtype == kU32 ? constant(0, kU32) : high_word(position), convert(position, kU32)};
+}
 
 // A whole number of `digits` random bits, as a float.
 Value random_whole(const Value& key, DType dtype, int digits, const Dims& dims,
@@ -46,9 +81,12 @@ Value random_whole(const Value& key, DType dtype, int digits, const Dims& dims,
 }  // namespace
 
 Value random_bits(const Value& key, DType dtype, const Dims& dims, const Term& stream) {
-  const Type flat{dtype, {product(dims)}};
-  if (flat.numel() == 0) return zeros({dtype, dims});
-  return reshape(bits_rule(key, convert(stream.beside(key), kU64), flat), dims);
+  if (product(dims) == 0) return zeros({dtype, dims});
+  return bits_rule(key, convert(stream.beside(key), kU64), positions_in(dims), dtype);
+}
+
+Value random_bits_at(Family family, const Value& key, const Counter& at) {
+  return bits_rule.on(family, key, constant(0, kU64), at, kU32);
 }
 
 Value random_uniform(const Value& key, DType dtype, const Dims& dims, const Term& stream) {

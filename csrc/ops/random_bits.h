@@ -14,6 +14,13 @@ constexpr int significand_digits(DType t) {
 // `stream`, a small number or an integer scalar such as a loop counter.
 // `dtype` is uint32 or uint64.
 Value random_bits(const Value& key, DType dtype, const Dims& dims, const Term& stream = 0);
+// Two uint32 values, which broadcast, that name each draw.
+struct Counter {
+  Value high;
+  Value low;
+};
+// uint32 draws for a caller that makes a large array a block at a time.
+Value random_bits_at(Family family, const Value& key, const Counter& at);
 // In [0, 1). `dtype` is float32 or float64.
 Value random_uniform(const Value& key, DType dtype, const Dims& dims, const Term& stream = 0);
 // In (0, 1), and finer near 0: for logarithms, and for comparing with small probabilities.

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "stablehlo/padding.h"
+
 namespace torch_pjrt::ops {
 namespace {
 
@@ -46,8 +48,20 @@ const Quirk kCpuMin(min_rule, Family::kCpu, extreme_by_select<Extreme::kSmallest
 
 }  // namespace
 
-Value sum_over(const Value& x, const Dims& dims) { return sum_rule(x, dims); }
+// One step, so that a quirk chooses by the padded sizes.
+Value sum_over(const Value& x, const Dims& dims) {
+  if (dims.empty() || x.numel() == 0) return reduce_sum(x, dims);
+  const auto sum = [dims, family = target_family()](const Values& in) {
+    return Values{sum_rule.on(family, in[0], dims)};
+  };
+  return Function::current().composite("sum", {x}, sum,
+                                       [=](Replay& r) { return sum({r.in[0].zeroed(dims)}); })[0];
+}
+
 Value max_over(const Value& x, const Dims& dims) { return max_rule(x, dims); }
+Value max_on(Family family, const Value& x, const Dims& dims) {
+  return max_rule.on(family, x, dims);
+}
 Value min_over(const Value& x, const Dims& dims) { return min_rule(x, dims); }
 
 Dims reduced_dims(const Call& c) {

@@ -25,6 +25,7 @@ Value positions(const Value& x, int64_t dim);
 // Prefer the first three to `reduce_sum`, `reduce_max` and `reduce_min` on large float tensors.
 Value sum_over(const Value& x, const Dims& dims);
 Value max_over(const Value& x, const Dims& dims);
+Value max_on(Family family, const Value& x, const Dims& dims);  // Outside a lowering.
 Value min_over(const Value& x, const Dims& dims);
 Value reduce_mean(const Value& x, const Dims& dims);
 Value log_sum_exp(const Value& x, const Dims& dims);

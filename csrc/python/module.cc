@@ -75,6 +75,7 @@ void bind_settings(py::module_& module) {
       .def_readwrite("targets", &Settings::targets)
       .def_readwrite("libtpu_path", &Settings::libtpu_path)
       .def_readwrite("target_compiler_path", &Settings::target_compiler_path)
+      .def_readwrite("padding", &Settings::padding)
       .def_readwrite("launch_blocking", &Settings::launch_blocking)
       .def_readwrite("fallback_is_error", &Settings::fallback_is_error);
 }

@@ -20,8 +20,7 @@ class Device final : public Launcher {
   void launch(Launch launch) override;
   MemoryMeter& memory() override { return memory_; }
 
-  // `data` is row-major, and may be reused once this returns.
-  CellPtr upload(const void* data, const hlo::Type& type) const;
+  CellPtr upload(const void* data, const hlo::Type& type) const override;
   // Synchronises first.
   void download(const Cell& cell, void* destination, size_t bytes);
 

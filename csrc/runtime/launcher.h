@@ -3,6 +3,7 @@
 
 #include "runtime/compiler.h"
 #include "runtime/memory.h"
+#include "stablehlo/type.h"
 
 namespace torch_pjrt::runtime {
 
@@ -33,6 +34,8 @@ class Launcher {
   virtual ~Launcher() = default;
   virtual Program compile(std::shared_ptr<const Source> source) = 0;
   virtual void launch(Launch launch) = 0;
+  // `data` is row-major, and may be reused once this returns.
+  virtual CellPtr upload(const void* data, const hlo::Type& type) const = 0;
   virtual MemoryMeter& memory() = 0;
 };
 

@@ -40,7 +40,9 @@ Value dot_general(const Value& left, const Value& right, const DotDims& dims, DT
       str("dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = ", dims.left_batch,
           ", rhs_batching_dimensions = ", dims.right_batch, ", lhs_contracting_dimensions = ",
           dims.left_contracted, ", rhs_contracting_dimensions = ", dims.right_contracted, ">, ",
-          precision_attribute(precision)));
+          precision_attribute(precision)),
+      {},
+      {.lists = {dims.left_contracted, dims.right_contracted, dims.left_batch, dims.right_batch}});
 }
 
 Value convolution(const Value& input, const Value& kernel, Window window, const ConvDims& dims,
@@ -58,6 +60,12 @@ Value convolution(const Value& input, const Value& kernel, Window window, const 
   const Dims out = join({in[0] / dims.batch_groups, taps[0]}, window.count(pick(in, spatial)));
   const Type type{result, pick(out, inverse_permutation(dims.output))};
   if (input.numel() == 0 || kernel.numel() == 0) return zeros(type);
+  std::vector<Dims> lists = window.lists();
+  lists.insert(lists.begin(),
+               {dims.input,
+                dims.kernel,
+                dims.output,
+                {dims.feature_groups, dims.batch_groups, static_cast<int64_t>(precision)}});
   return emit(
       "stablehlo.convolution", {input, kernel}, type,
       str("window_strides = ", array_attribute(window.strides), ", ", window.padding_attribute(),
@@ -66,7 +74,8 @@ Value convolution(const Value& input, const Value& kernel, Window window, const 
           ", dimension_numbers = #stablehlo.conv<", dimension_labels(dims.input, "b", "f"), "x",
           dimension_labels(dims.kernel, "o", "i"), "->", dimension_labels(dims.output, "b", "f"),
           ">, feature_group_count = ", dims.feature_groups, " : i64, batch_group_count = ",
-          dims.batch_groups, " : i64, ", precision_attribute(precision)));
+          dims.batch_groups, " : i64, ", precision_attribute(precision)),
+      {}, {.lists = std::move(lists)});
 }
 
 }  // namespace torch_pjrt::hlo

@@ -30,8 +30,21 @@ std::string integer_literal(int64_t number, DType dtype) {
   return std::to_string(static_cast<int64_t>(raised) >> spare);
 }
 
-Value literal(const std::string& text, const Type& type) {
-  return emit("stablehlo.constant", {}, type, "value = dense<" + text + "> : " + type.text());
+Value literal(const std::string& text, const Type& type, Details details = {}) {
+  return emit("stablehlo.constant", {}, type, "value = dense<" + text + "> : " + type.text(), {},
+              std::move(details));
+}
+
+Details real_number(double number, DType dtype) {
+  if (real_of(dtype) == kF64) {
+    return {.numbers = {std::bit_cast<int64_t>(number)}, .role = Role::kFloat64};
+  }
+  return {.numbers = {std::bit_cast<uint32_t>(static_cast<float>(number))}, .role = Role::kFloat32};
+}
+
+Value emit_elementwise(std::string_view op, const Values& operands, DType dtype,
+                       std::string_view attributes = {}) {
+  return emit(op, operands, {dtype, operands[0].dims()}, attributes, {}, {.elementwise = true});
 }
 
 // Narrow floats are written as float32 and converted.
@@ -52,7 +65,7 @@ Values aligned(std::string_view op, const Term& a, const Term& b) {
 }
 
 Value to_real(std::string_view op, const Value& x) {
-  return emit(op, {x}, {real_of(x.dtype()), x.dims()});
+  return emit_elementwise(op, {x}, real_of(x.dtype()));
 }
 
 // StableHLO's operand rules, so that a wrong dtype is an error at the call and not in the compiler.
@@ -85,12 +98,16 @@ Value real_constant(double number, DType dtype, const Dims& dims) {
   if (dtype == kBool) return integer_constant(number != 0 ? 1 : 0, dtype, dims);
   if (is_integer(dtype)) return integer_constant(static_cast<int64_t>(number), dtype, dims);
   const DType written = literal_dtype(dtype);
-  return broadcast_to(convert(literal(real_literal(number, written), {written, {}}), dtype), dims);
+  const Value one =
+      literal(real_literal(number, written), {written, {}}, real_number(number, written));
+  return broadcast_to(convert(one, dtype), dims);
 }
 
 Value integer_constant(int64_t number, DType dtype, const Dims& dims) {
   if (is_inexact(dtype)) return real_constant(static_cast<double>(number), dtype, dims);
-  return broadcast_to(literal(integer_literal(number, dtype), {dtype, {}}), dims);
+  const Value one = literal(integer_literal(number, dtype), {dtype, {}},
+                            {.numbers = {number}, .role = Role::kWhole});
+  return broadcast_to(one, dims);
 }
 
 Value table(const std::vector<double>& numbers, DType dtype) {
@@ -131,13 +148,13 @@ Value Term::beside(const Term& other) const {
 
 Value unary(std::string_view op, const Value& x) {
   check_operand(op, x.dtype());
-  return emit(op, {x}, x.type());
+  return emit_elementwise(op, {x}, x.dtype());
 }
 
 Value binary(std::string_view op, const Term& a, const Term& b) {
   const Values operands = aligned(op, a, b);
   check_operand(op, operands[0].dtype());
-  return emit(op, operands, operands[0].type());
+  return emit_elementwise(op, operands, operands[0].dtype());
 }
 
 Value convert(const Value& x, DType dtype) {
@@ -147,7 +164,7 @@ Value convert(const Value& x, DType dtype) {
     return make_complex(convert(real(x), real_of(dtype)), convert(imag(x), real_of(dtype)));
   }
   if (is_complex(x.dtype())) return convert(real(x), dtype);
-  return emit("stablehlo.convert", {x}, {dtype, x.dims()});
+  return emit_elementwise("stablehlo.convert", {x}, dtype);
 }
 
 Value bitcast(const Value& x, DType dtype) {
@@ -166,10 +183,10 @@ Value select(const Value& condition, const Term& if_true, const Term& if_false) 
   check(condition.dtype() == kBool, "a condition must be bool, got ", condition.dtype());
   const Values choices = aligned("select", if_true, if_false);
   const Dims dims = broadcast_dims(condition.dims(), choices[0].dims());
-  return emit("stablehlo.select",
-              {broadcast_to(condition, dims), broadcast_to(choices[0], dims),
-               broadcast_to(choices[1], dims)},
-              {choices[0].dtype(), dims});
+  return emit_elementwise("stablehlo.select",
+                          {broadcast_to(condition, dims), broadcast_to(choices[0], dims),
+                           broadcast_to(choices[1], dims)},
+                          choices[0].dtype());
 }
 
 Value compare(const Term& a, const Term& b, std::string_view direction, bool total_order) {
@@ -184,17 +201,19 @@ Value compare(const Term& a, const Term& b, std::string_view direction, bool tot
   }
   // Left unsaid, the compiler folds signed constants as unsigned ones: -1 < 0 becomes false.
   if (is_signed(dtype)) attributes += ", compare_type = #stablehlo<comparison_type SIGNED>";
-  return emit("stablehlo.compare", operands, {kBool, operands[0].dims()}, attributes);
+  return emit_elementwise("stablehlo.compare", operands, kBool, attributes);
 }
 
 Value operator+(const Term& a, const Term& b) {
   const Values x = aligned("add", a, b);
-  return emit(x[0].dtype() == kBool ? "stablehlo.or" : "stablehlo.add", x, x[0].type());
+  return emit_elementwise(x[0].dtype() == kBool ? "stablehlo.or" : "stablehlo.add", x,
+                          x[0].dtype());
 }
 
 Value operator*(const Term& a, const Term& b) {
   const Values x = aligned("multiply", a, b);
-  return emit(x[0].dtype() == kBool ? "stablehlo.and" : "stablehlo.multiply", x, x[0].type());
+  return emit_elementwise(x[0].dtype() == kBool ? "stablehlo.and" : "stablehlo.multiply", x,
+                          x[0].dtype());
 }
 
 Value operator>>(const Value& a, const Term& b) {
@@ -226,14 +245,14 @@ Value is_inf(const Value& x) {
 Value is_finite(const Value& x) {
   if (is_complex(x.dtype())) return is_finite(real(x)) & is_finite(imag(x));
   if (!is_float(x.dtype())) return constant(true, kBool, x.dims());
-  return emit("stablehlo.is_finite", {x}, {kBool, x.dims()});
+  return emit_elementwise("stablehlo.is_finite", {x}, kBool);
 }
 
 Value make_complex(const Term& real, const Term& imag) {
   const Values parts = aligned("complex", real, imag);
   const DType dtype = parts[0].dtype();
   check(dtype == kF32 || dtype == kF64, "complex parts must be float32 or float64, got ", dtype);
-  return emit("stablehlo.complex", parts, {complex_of(dtype), parts[0].dims()});
+  return emit_elementwise("stablehlo.complex", parts, complex_of(dtype));
 }
 
 }  // namespace torch_pjrt::hlo

@@ -1,5 +1,6 @@
 #include "stablehlo/function.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "base/error.h"
@@ -8,6 +9,8 @@ namespace torch_pjrt::hlo {
 namespace {
 
 thread_local Function* innermost = nullptr;
+
+constexpr int kFirstClosedId = 1 << 24;
 
 template <class Items, class Print>
 std::string listed(const Items& items, Print print) {
@@ -59,7 +62,8 @@ Value Function::parameter(Type type) {
 }
 
 Values Function::emit(std::string_view op, const Values& operands, const std::vector<Type>& results,
-                      std::string_view attributes, const std::vector<std::string>& regions) {
+                      std::string_view attributes, const std::vector<std::string>& regions,
+                      Details details) {
   Values made;
   for (const Type& type : results) made.push_back(parameter(type));
   std::string line = "  ";
@@ -68,15 +72,66 @@ Values Function::emit(std::string_view op, const Values& operands, const std::ve
   if (!regions.empty()) line += " (" + listed(regions, std::identity()) + ")";
   if (!attributes.empty()) line.append(" {").append(attributes).append("}");
   block_ += line + " : " + type_list(operands) + " -> " + type_list(made) + "\n";
+  if (next_id_ > kFirstClosedId) {
+    for (const Value& operand : operands) {
+      check(operand.id() >= kFirstClosedId, op, " uses a value from outside its region");
+    }
+  }
+  if (depth_ == 0) {
+    record({std::string(op), std::string(attributes), regions, std::move(details), {}, made},
+           operands);
+  }
   return made;
 }
 
-std::string Function::region(const std::vector<Type>& arguments, const Body& body) {
+void Function::record(Step step, const Values& operands) {
+  for (const Value& operand : operands) step.operands.push_back(operand.id());
+  steps_.push_back(std::move(step));
+}
+
+std::string Function::block(const std::vector<Type>& arguments, const Body& body) {
   Values values;
   for (const Type& type : arguments) values.push_back(parameter(type));
   std::string outer = std::exchange(block_, "{\n  ^bb0(" + listed(values, declaration) + "):\n");
+  ++depth_;
   const Values results = body(values);
+  --depth_;
   return std::exchange(block_, std::move(outer)) + terminator("stablehlo.return", results) + "  }";
+}
+
+std::string Function::region(const std::vector<Type>& arguments, const Body& body) {
+  if (depth_ == 0) replayable_ = false;
+  return block(arguments, body);
+}
+
+std::string Function::closed_region(const std::vector<Type>& arguments, const Body& body) {
+  const int resume = std::exchange(next_id_, std::max(next_id_, kFirstClosedId));
+  std::string text = block(arguments, body);
+  next_id_ = resume;
+  return text;
+}
+
+Values Function::composite(std::string_view name, const Values& operands, const Body& body,
+                           PaddedRule rule) {
+  // Neither side may see through the other's reshapes.
+  const auto plain = [](Values values) {
+    for (Value& value : values) value = Value(value.id(), value.type());
+    return values;
+  };
+  ++depth_;
+  Values results = plain(body(plain(operands)));
+  --depth_;
+  if (depth_ > 0) return results;
+  // A result may be an operand, or repeat, but each value of a tape is made once.
+  ++depth_;
+  for (Value& result : results) result = emit("stablehlo.reshape", {result}, {result.type()})[0];
+  --depth_;
+  record({std::string(name), {}, {}, {.rule = std::move(rule)}, {}, results}, operands);
+  return results;
+}
+
+TapePtr Function::tape(const Values& parameters, const Values& results) const {
+  return std::make_shared<Tape>(parameters, steps_, results, replayable_);
 }
 
 std::string Function::text(const Values& parameters, const Values& results,
@@ -91,13 +146,13 @@ std::string Function::text(const Values& parameters, const Values& results,
 }
 
 Value emit(std::string_view op, const Values& operands, const Type& result,
-           std::string_view attributes, const std::vector<std::string>& regions) {
+           std::string_view attributes, const std::vector<std::string>& regions, Details details) {
   Function& function = Function::current();
   if (result.numel() == 0) {
     return function.emit("stablehlo.constant", {}, {result},
                          "value = dense<> : " + result.text())[0];
   }
-  return function.emit(op, operands, {result}, attributes, regions)[0];
+  return function.emit(op, operands, {result}, attributes, regions, std::move(details))[0];
 }
 
 std::string array_attribute(const Dims& numbers) {

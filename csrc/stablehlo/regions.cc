@@ -25,12 +25,13 @@ void check_types(const Values& values, const std::vector<Type>& expected) {
 }
 
 std::string combiner(const Values& inits, const CombineMany& combine) {
-  return Function::current().region(types_of(both(inits, inits)), [&](const Values& arguments) {
-    const auto middle = arguments.begin() + std::ssize(inits);
-    Values results = combine({arguments.begin(), middle}, {middle, arguments.end()});
-    check_types(results, types_of(inits));
-    return results;
-  });
+  return Function::current().closed_region(
+      types_of(both(inits, inits)), [&](const Values& arguments) {
+        const auto middle = arguments.begin() + std::ssize(inits);
+        Values results = combine({arguments.begin(), middle}, {middle, arguments.end()});
+        check_types(results, types_of(inits));
+        return results;
+      });
 }
 
 CombineMany of_one(const Combine& combine) {
@@ -39,7 +40,8 @@ CombineMany of_one(const Combine& combine) {
 
 // What `reduce` and `reduce_window` share.
 Values reduction(std::string_view op, const Values& xs, const Values& inits, const Dims& dims,
-                 const std::string& attributes, const CombineMany& combine) {
+                 const std::string& attributes, std::vector<Dims> lists,
+                 const CombineMany& combine) {
   check_types(xs, typed_like(xs, xs[0].dims()));
   check_types(inits, typed_like(xs, {}));
   if (xs[0].numel() == 0 || product(dims) == 0) {
@@ -48,7 +50,7 @@ Values reduction(std::string_view op, const Values& xs, const Values& inits, con
     return results;
   }
   return Function::current().emit(op, both(xs, inits), typed_like(xs, dims), attributes,
-                                  {combiner(inits, combine)});
+                                  {combiner(inits, combine)}, {.lists = std::move(lists)});
 }
 
 // Index vectors, with the coordinates in the last dimension. 32 bits are much cheaper on a TPU.
@@ -94,7 +96,7 @@ Values reduce(const Values& xs, const Values& inits, const Dims& dims, const Com
   check(std::ssize(kept) + std::ssize(dims) == xs[0].rank(), "cannot reduce dimensions ", dims,
         " of ", xs[0].type());
   return reduction("stablehlo.reduce", xs, inits, pick(xs[0].dims(), kept),
-                   "dimensions = " + array_attribute(sorted(dims)), combine);
+                   "dimensions = " + array_attribute(sorted(dims)), {dims}, combine);
 }
 
 Value reduce(const Value& x, const Value& init, const Dims& dims, const Combine& combine) {
@@ -158,15 +160,23 @@ std::string Window::padding_attribute() const {
              "x2xi64>");
 }
 
+std::string Window::attributes() const {
+  const Window w = completed();
+  return str("window_dimensions = ", array_attribute(w.sizes),
+             ", window_strides = ", array_attribute(w.strides),
+             ", base_dilations = ", array_attribute(w.base_dilations),
+             ", window_dilations = ", array_attribute(w.dilations), ", ", w.padding_attribute());
+}
+
+std::vector<Dims> Window::lists() const {
+  const Window w = completed();
+  return {w.sizes, w.strides, w.low, w.high, w.dilations, w.base_dilations};
+}
+
 Values reduce_window(const Values& xs, const Values& inits, const Window& window,
                      const CombineMany& combine) {
-  const Window w = window.completed();
-  return reduction(
-      "stablehlo.reduce_window", xs, inits, w.count(xs[0].dims()),
-      str("window_dimensions = ", array_attribute(w.sizes), ", window_strides = ",
-          array_attribute(w.strides), ", base_dilations = ", array_attribute(w.base_dilations),
-          ", window_dilations = ", array_attribute(w.dilations), ", ", w.padding_attribute()),
-      combine);
+  return reduction("stablehlo.reduce_window", xs, inits, window.count(xs[0].dims()),
+                   window.attributes(), window.lists(), combine);
 }
 
 Value reduce_window(const Value& x, const Value& init, const Window& window,
@@ -182,13 +192,20 @@ Values sort(const Values& xs, int64_t dim,
   std::vector<Type> pairs;
   for (const Type& type : typed_like(xs, {})) pairs.insert(pairs.end(), 2, type);
   Function& function = Function::current();
-  const std::string comparator = function.region(pairs, [&](const Values& arguments) {
+  const auto by_less = [&](const Values& arguments) {
     Values left, right;
-    for (size_t i = 0; i < arguments.size(); ++i) (i % 2 ? right : left).push_back(arguments[i]);
+    for (size_t i = 0; i < 2 * xs.size(); ++i) (i % 2 ? right : left).push_back(arguments[i]);
     return Values{less(left, right)};
+  };
+  const std::string comparator = function.closed_region(pairs, by_less);
+  pairs.insert(pairs.end(), 2, {kBool, {}});
+  std::string padding_last = function.closed_region(pairs, [&](const Values& arguments) {
+    const Value &left_is_real = arguments.end()[-2], &right_is_real = arguments.back();
+    return Values{left_is_real & (by_less(arguments)[0] | ~right_is_real)};
   });
   return function.emit("stablehlo.sort", xs, types_of(xs),
-                       str("dimension = ", dim, " : i64, is_stable = true"), {comparator});
+                       str("dimension = ", dim, " : i64, is_stable = true"), {comparator},
+                       {.lists = {{dim}}, .padded_region = std::move(padding_last)});
 }
 
 Value gather(const Value& x, const Dims& dims, const Values& indices) {
@@ -202,7 +219,8 @@ Value gather(const Value& x, const Dims& dims, const Values& indices) {
               str("dimension_numbers = #stablehlo.gather<offset_dims = ",
                   range(batch, std::ssize(type.dims)), ", collapsed_slice_dims = ", sorted(dims),
                   ", start_index_map = ", dims, ", index_vector_dim = ", batch,
-                  ">, slice_sizes = ", array_attribute(sizes)));
+                  ">, slice_sizes = ", array_attribute(sizes)),
+              {}, {.lists = {dims}});
 }
 
 Value scatter(const Value& x, const Dims& dims, const Values& indices, const Value& updates,
@@ -217,7 +235,8 @@ Value scatter(const Value& x, const Dims& dims, const Values& indices, const Val
               str("scatter_dimension_numbers = #stablehlo.scatter<update_window_dims = ",
                   range(batch, spread.rank()), ", inserted_window_dims = ", sorted(dims),
                   ", scatter_dims_to_operand_dims = ", dims, ", index_vector_dim = ", batch, ">"),
-              {combiner({Value(0, {x.dtype(), {}})}, of_one(combine ? combine : replace))});
+              {combiner({Value(0, {x.dtype(), {}})}, of_one(combine ? combine : replace))},
+              {.lists = {dims}});
 }
 
 Value take(const Value& x, int64_t dim, const Value& index) {

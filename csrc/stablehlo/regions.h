@@ -33,6 +33,8 @@ struct Window {
   // How many windows fit along each of `dims`.
   Dims count(const Dims& dims) const;
   std::string padding_attribute() const;
+  std::string attributes() const;  // Those of `reduce_window`.
+  std::vector<Dims> lists() const;
 };
 
 Values reduce_window(const Values& xs, const Values& inits, const Window& window,

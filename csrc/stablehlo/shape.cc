@@ -55,7 +55,10 @@ Value reshape(const Value& x, Dims dims) {
   }
   if (dims == x.dims()) return x;
   check(product(dims) == x.numel(), "shape ", dims, " is invalid for input of shape ", x.dims());
-  return emit("stablehlo.reshape", {x}, {x.dtype(), dims});
+  if (x.reshaped_from_) return reshape(*x.reshaped_from_, dims);
+  Value result = emit("stablehlo.reshape", {x}, {x.dtype(), dims});
+  result.reshaped_from_ = std::make_shared<Value>(x);
+  return result;
 }
 
 Value unsqueeze(const Value& x, int64_t dim) {
@@ -73,7 +76,7 @@ Value transpose(const Value& x, const Dims& permutation) {
   check(std::ranges::is_permutation(permutation, range(x.rank())), permutation,
         " does not permute the dimensions of ", x.type());
   return emit("stablehlo.transpose", {x}, {x.dtype(), pick(x.dims(), permutation)},
-              "permutation = " + array_attribute(permutation));
+              "permutation = " + array_attribute(permutation), {}, {.lists = {permutation}});
 }
 
 Value move_dim(const Value& x, int64_t from, int64_t to) {
@@ -101,7 +104,7 @@ Value broadcast_in_dim(const Value& x, const Dims& dims, const Dims& positions) 
   for (int64_t i = 0; fits && i < x.rank(); ++i) fits = x.size(i) == 1 || x.size(i) == targets[i];
   check(fits, "shape ", x.dims(), " cannot be broadcast to ", dims);
   return emit("stablehlo.broadcast_in_dim", {x}, {x.dtype(), dims},
-              "broadcast_dimensions = " + array_attribute(positions));
+              "broadcast_dimensions = " + array_attribute(positions), {}, {.lists = {positions}});
 }
 
 Value broadcast_to(const Value& x, const Dims& dims) {
@@ -112,7 +115,8 @@ Value broadcast_to(const Value& x, const Dims& dims) {
 
 Value reverse(const Value& x, const Dims& dims) {
   if (product(pick(x.dims(), dims)) <= 1) return x;
-  return emit("stablehlo.reverse", {x}, x.type(), "dimensions = " + array_attribute(dims));
+  return emit("stablehlo.reverse", {x}, x.type(), "dimensions = " + array_attribute(dims), {},
+              {.lists = {dims}});
 }
 
 Value slice(const Value& x, const Dims& start, const Dims& limit, Dims step) {
@@ -126,7 +130,8 @@ Value slice(const Value& x, const Dims& start, const Dims& limit, Dims step) {
   if (dims == x.dims()) return x;
   return emit("stablehlo.slice", {x}, {x.dtype(), dims},
               str("start_indices = ", array_attribute(start), ", limit_indices = ",
-                  array_attribute(limit), ", strides = ", array_attribute(step)));
+                  array_attribute(limit), ", strides = ", array_attribute(step)),
+              {}, {.lists = {step}, .numbers = start});
 }
 
 Value slice_dim(const Value& x, int64_t dim, int64_t start, int64_t limit, int64_t step) {
@@ -155,7 +160,7 @@ Value concatenate(const Values& pieces, int64_t dim) {
   }
   if (filled.size() == 1) return filled[0];
   return emit("stablehlo.concatenate", filled, {first.dtype(), resized(first, dim, total)},
-              str("dimension = ", dim, " : i64"));
+              str("dimension = ", dim, " : i64"), {}, {.lists = {{dim}}});
 }
 
 Value stack(const Values& pieces, int64_t dim) {
@@ -178,7 +183,8 @@ Value pad(const Value& x, const Value& fill, const Dims& low, const Dims& high, 
   if (x.numel() == 0) return broadcast_to(fill, dims);
   return emit("stablehlo.pad", {x, fill}, {x.dtype(), dims},
               str("edge_padding_low = ", array_attribute(low), ", edge_padding_high = ",
-                  array_attribute(high), ", interior_padding = ", array_attribute(interior)));
+                  array_attribute(high), ", interior_padding = ", array_attribute(interior)),
+              {}, {.lists = {interior}, .numbers = low});
 }
 
 Value pad_dim(const Value& x, const Value& fill, int64_t dim, int64_t low, int64_t high,

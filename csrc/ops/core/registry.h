@@ -50,8 +50,11 @@ class Rule<Out(In...)> {
 
   explicit Rule(Out (*general)(In...)) : general_(general) {}
 
-  Out operator()(In... in) const {
-    const auto [first, last] = quirks_.equal_range(target_family());
+  Out operator()(In... in) const { return on(target_family(), in...); }
+
+  // For a composite's padded rule, which runs when no lowering does.
+  Out on(runtime::Family family, In... in) const {
+    const auto [first, last] = quirks_.equal_range(family);
     for (auto quirk = first; quirk != last; ++quirk) {
       if (std::optional<Out> out = quirk->second(in...)) return *std::move(out);
     }

@@ -86,9 +86,8 @@ class Tracer {
     }
     returned.insert(returned.end(), flags.begin(), flags.end());
     fragment->text = function.text(parameters, returned);
-    // Equal texts can differ in which of their results are checks.
-    fragment->id =
-        hash_combine(hash_combine(hash_bytes(fragment->text), flags.size()), inputs.size());
+    fragment->tapes = {function.tape(parameters, returned)};
+    fragment->identify();
     lowered->fragment = std::move(fragment);
     lowered->is_random = is_random;
     return lowered;
@@ -142,7 +141,8 @@ LoweredPtr with_target_text(const LoweredPtr& lowered, const LoweredPtr& for_tpu
       "a quirk changed the operands or results of its lowering");
   auto fragment = std::make_shared<graph::Fragment>(own);
   fragment->target_text = other.text;
-  fragment->id = hash_combine(own.id, other.id);
+  fragment->tapes.push_back(other.tapes[0]);
+  fragment->identify();
   auto both = std::make_shared<Lowered>(*lowered);
   both->fragment = std::move(fragment);
   return both;

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <memory>
+
+#include "stablehlo/type.h"
+
+namespace torch_pjrt::hlo {
+
+// A result inside the function being built. A default-made one stands for "no value".
+class Value {
+ public:
+  Value() = default;
+  Value(int id, Type type) : id_(id), type_(std::move(type)) {}
+
+  bool defined() const { return id_ >= 0; }
+  int id() const { return id_; }
+  const Type& type() const { return type_; }
+  DType dtype() const { return type_.dtype; }
+  const Dims& dims() const { return type_.dims; }
+  int64_t rank() const { return std::ssize(type_.dims); }
+  int64_t numel() const { return type_.numel(); }
+  // A negative `dim` counts from the end.
+  int64_t size(int64_t dim) const;
+
+ private:
+  // Reshapes are composed as they are made: flattening a padded value would move its elements.
+  friend Value reshape(const Value& x, Dims dims);
+
+  int id_ = -1;
+  Type type_;
+  std::shared_ptr<const Value> reshaped_from_;
+};
+
+using Values = std::vector<Value>;
+
+}  // namespace torch_pjrt::hlo
