@@ -54,7 +54,8 @@ add_layer(backend backend/*.cc)
 target_include_directories(backend SYSTEM PUBLIC "${TORCH_ROOT}/include")
 target_compile_definitions(backend PRIVATE AT_PER_OPERATOR_HEADERS)  # Far fewer headers to read.
 
-Python_add_library(_C MODULE WITH_SOABI csrc/python/module.cc)
+file(GLOB bindings CONFIGURE_DEPENDS csrc/python/*.cc)
+Python_add_library(_C MODULE WITH_SOABI ${bindings})
 # Optimised objects come first, so that the linker keeps their copy of a shared template. PyTorch's
 # libraries need no search path: `import torch` has loaded them.
 target_link_directories(_C PRIVATE "${TORCH_ROOT}/lib")

@@ -5,7 +5,7 @@ CXX_FILES := $(shell find csrc -name '*.cc' -o -name '*.h')
 # clang-tidy reads the C++ that differs from this commit; `make tidy` reads it all.
 TIDY_BASE ?= HEAD~1
 
-.PHONY: demo test test-slow lint tidy format conformance bench build clean
+.PHONY: demo test test-slow lint tidy format conformance bench costs build clean
 
 demo: build
 	$(BIN)/python examples/fine_tune.py
@@ -21,6 +21,9 @@ conformance: build
 
 bench: build
 	$(BIN)/python -m benchmarks $(if $(XLA_PYTHON),--xla-python "$(XLA_PYTHON)") $(ARGS)
+
+costs: build
+	$(BIN)/python -m benchmarks.tpu_costs $(ARGS)
 
 lint: build
 	$(BIN)/ruff format --check

@@ -1,4 +1,4 @@
-"""Times each workload on "tpu", on CPU eager and, given its Python, on PyTorch/XLA.
+"""Times each workload on "tpu" beside its peers.
 
 Each warms up once from an empty cache. They then take turns for five rounds, and a ratio is the
 median over the rounds, so that a machine whose speed drifts treats them alike.
@@ -13,26 +13,43 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from rich.console import Console
 from rich.table import Table
 
-NAMES = ["mlp", "gpt", "resnet", "bert", "generate"]
-LABELS = {"tpu": "torch-pjrt", "cpu": "CPU eager", "xla": "PyTorch/XLA"}
+NAMES = ["mlp", "gpt", "resnet", "bert", "generate", "ops"]
 TIE = 0.05
 
 
+class Kind(NamedTuple):
+    label: str
+    device: str
+    style: str
+    workloads: list[str]
+
+
+KINDS = {
+    "eager": Kind("torch-pjrt", "tpu", "eager", NAMES),
+    "compiled": Kind("torch-pjrt, compiled", "tpu", "compiled", NAMES[:5]),
+    "cpu": Kind("CPU eager", "cpu", "eager", NAMES),
+    "inductor": Kind("CPU Inductor", "cpu", "compiled", NAMES[:4]),
+    "jax": Kind("Hand-written JAX", "tpu", "jax", NAMES[:3]),
+    "xla": Kind("PyTorch/XLA", "xla", "eager", NAMES[:5]),
+    "cuda": Kind("CUDA eager", "cuda", "eager", NAMES),
+}
+
+
 class Contender:
-    def __init__(self, stack: contextlib.ExitStack, python: str, device: str, name: str) -> None:
+    def __init__(self, stack: contextlib.ExitStack, python: str, kind: Kind, name: str) -> None:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
-        env = {**os.environ, "TORCH_PJRT_CACHE_DIR": folder}
-        if device != "tpu":
+        env = {**os.environ, "TORCH_PJRT_CACHE_DIR": folder, "TORCHINDUCTOR_CACHE_DIR": folder}
+        if kind.device != "tpu":
             env.update(TORCH_DEVICE_BACKEND_AUTOLOAD="0", PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1")
         self.log: IO[str] = stack.enter_context(Path(folder, "log").open("w+"))  # noqa: SIM115
         self.process = stack.enter_context(
             subprocess.Popen(
-                [python, "-m", "benchmarks.contender", device, name],
+                [python, "-m", "benchmarks.contender", kind.device, kind.style, name],
                 cwd=Path(__file__).parent.parent,
                 env=env,
                 stdin=subprocess.PIPE,
@@ -75,13 +92,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(NAMES)}")
     parser.add_argument("--xla-python", help="the Python of an environment with torch-xla")
+    parser.add_argument(
+        "--peers",
+        type=lambda text: text.split(","),
+        default="compiled,cpu,inductor,jax",
+        help="with commas, of compiled, cpu, inductor, jax and cuda (default: %(default)s)",
+    )
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     if unknown := set(options.names) - set(NAMES):
         parser.error(f"unknown workloads {sorted(unknown)}; choose from {', '.join(NAMES)}")
     if options.rounds < 1:
         parser.error(f"--rounds must be at least 1, got {options.rounds}")
-    pythons = {"tpu": sys.executable, "cpu": sys.executable}
+    if unknown := set(options.peers) - (KINDS.keys() - {"xla"}):
+        parser.error(f"unknown peers {sorted(unknown)}; --help lists them")
+    pythons = dict.fromkeys(["eager", *options.peers], sys.executable)
     if options.xla_python:
         if not os.access(options.xla_python, os.X_OK):
             parser.error(f"--xla-python must name a program, got {options.xla_python!r}")
@@ -93,12 +118,16 @@ def main() -> None:
     table.add_column("Launches a step")
     for name in options.names or NAMES:
         with contextlib.ExitStack() as stack, console.status(f"Timing {name}"):
-            field = {device: Contender(stack, py, device, name) for device, py in pythons.items()}
+            field = {
+                kind: Contender(stack, python, KINDS[kind], name)
+                for kind, python in pythons.items()
+                if name in KINDS[kind].workloads
+            }
             for _ in range(options.rounds):
                 for contender in field.values():
                     contender.run_round()
-        for device, contender in field.items():
-            table.add_row(name, LABELS[device], *contender.row(field["tpu"]))
+        for kind, contender in field.items():
+            table.add_row(name, KINDS[kind].label, *contender.row(field["eager"]))
         table.add_section()
     console.print(table)
 

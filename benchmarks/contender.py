@@ -1,4 +1,4 @@
-"""One workload on one device, in a process of its own: python -m benchmarks.contender DEVICE NAME
+"""One workload in a process of its own: python -m benchmarks.contender DEVICE STYLE NAME
 
 It warms up and prints a line of JSON, then times a round for each line of input.
 """
@@ -45,7 +45,7 @@ def measure(step: Step, device: str, steps: int) -> str:
     return json.dumps(report)
 
 
-def main(device: str, name: str) -> None:
+def main(device: str, style: str, name: str) -> None:
     replies, sys.stdout = sys.stdout, sys.stderr
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -53,7 +53,12 @@ def main(device: str, name: str) -> None:
         import torch_xla  # noqa: F401
     workload = WORKLOADS[name]
     torch.manual_seed(0)
-    step = workload.build(device)
+    if style == "jax":
+        from benchmarks.jax_steps import STEPS
+
+        step = STEPS[name]()
+    else:
+        step = workload.build(device, style == "compiled")
     print(measure(step, device, workload.warm_up_steps), file=replies, flush=True)
     for _ in sys.stdin:
         print(measure(step, device, workload.timed_steps), file=replies, flush=True)

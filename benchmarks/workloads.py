@@ -14,9 +14,13 @@ Step = Callable[[], torch.Tensor]
 
 @dataclass(frozen=True)
 class Workload:
-    build: Callable[[str], Step]
+    build: Callable[[str, bool], Step]  # From the device, and whether to compile the model.
     warm_up_steps: int
     timed_steps: int
+
+
+def _forward(model: nn.Module, compiles: bool) -> Any:
+    return torch.compile(model) if compiles else model
 
 
 def _train(model: nn.Module, loss: Step) -> Step:
@@ -32,53 +36,57 @@ def _train(model: nn.Module, loss: Step) -> Step:
     return step
 
 
-def mlp(device: str) -> Step:
+def mlp(device: str, compiles: bool) -> Step:
     """Eight small blocks, so the host's time for each op is what counts."""
     model = nn.Sequential()
     for _ in range(8):
         model.extend(nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64), nn.GELU()))
     model.to(device)
     batch = torch.randn(32, 64).to(device)
-    return _train(model, lambda: model(batch).square().mean())
+    forward = _forward(model, compiles)
+    return _train(model, lambda: forward(batch).square().mean())
 
 
-def gpt(device: str) -> Step:
+def gpt(device: str, compiles: bool) -> Step:
     """Trains a four-layer GPT-2, with dropout, on 8 x 128 tokens."""
     config = transformers.GPT2Config(
         vocab_size=4096, n_positions=128, n_embd=256, n_layer=4, n_head=4, use_cache=False
     )
     model = transformers.GPT2LMHeadModel(config).to(device)
     tokens = torch.randint(4096, (8, 128)).to(device)
-    return _train(model, lambda: model(input_ids=tokens, labels=tokens).loss)
+    forward = _forward(model, compiles)
+    return _train(model, lambda: forward(input_ids=tokens, labels=tokens).loss)
 
 
-def resnet(device: str) -> Step:
+def resnet(device: str, compiles: bool) -> Step:
     """Trains ResNet-18 on 16 images of 64 x 64."""
     config = transformers.ResNetConfig(
         hidden_sizes=[64, 128, 256, 512], depths=[2] * 4, layer_type="basic", num_labels=10
     )
     model = transformers.ResNetForImageClassification(config).to(device)
     images, labels = torch.randn(16, 3, 64, 64).to(device), torch.randint(10, (16,)).to(device)
-    return _train(model, lambda: model(pixel_values=images, labels=labels).loss)
+    forward = _forward(model, compiles)
+    return _train(model, lambda: forward(pixel_values=images, labels=labels).loss)
 
 
-def bert(device: str) -> Step:
+def bert(device: str, compiles: bool) -> Step:
     """Classifies 4 x 128 tokens with pretrained DistilBERT."""
     model = transformers.AutoModelForSequenceClassification.from_pretrained(
         "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     )
     model.to(device).eval()
     tokens = torch.randint(1000, 9000, (4, 128)).to(device)
+    forward = _forward(model, compiles)
 
     @torch.no_grad()
     def step() -> Any:
-        return model(input_ids=tokens).logits.sum()
+        return forward(input_ids=tokens).logits.sum()
 
     return step
 
 
-def generate(device: str) -> Step:
-    """Decodes 16 tokens greedily from distilgpt2, with the default cache, which grows."""
+def generate(device: str, compiles: bool) -> Step:
+    """Decodes 16 tokens greedily from distilgpt2, with a cache that grows unless compiled."""
     model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
     model.to(device).eval()
     prompt = torch.randint(1000, 4000, (1, 12)).to(device)
@@ -91,8 +99,22 @@ def generate(device: str) -> Step:
             min_new_tokens=16,
             max_new_tokens=16,
             pad_token_id=0,
+            cache_implementation="static" if compiles else None,
         )
         return tokens[0, -1]
+
+    return step
+
+
+def ops(device: str, compiles: bool) -> Step:
+    """Calls 1,000 ops on a tiny tensor. On "tpu" they are recorded, and dropped unused."""
+    x = torch.ones(4).to(device)
+    total = x.sum()
+
+    def step() -> torch.Tensor:
+        for _ in range(250):
+            (x + x).mul(2.0).tanh().sum()
+        return total
 
     return step
 
@@ -103,4 +125,5 @@ WORKLOADS = {
     "resnet": Workload(resnet, warm_up_steps=5, timed_steps=9),
     "bert": Workload(bert, warm_up_steps=3, timed_steps=9),
     "generate": Workload(generate, warm_up_steps=1, timed_steps=3),
+    "ops": Workload(ops, warm_up_steps=10, timed_steps=100),
 }

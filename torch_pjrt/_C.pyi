@@ -1,3 +1,6 @@
+from collections.abc import Callable
+from typing import Any
+
 import torch
 
 class Target:
@@ -11,10 +14,30 @@ class Settings:
     targets: list[Target]
     libtpu_path: bytes
     target_compiler_path: bytes
+    dry_run: bool
     padding: bool
     launch_blocking: bool
     fallback_is_error: bool
 
+class Graph:
+    def __init__(self, run: Callable[..., Any], is_optimizer: bool, repeats: bool, /) -> None: ...
+    def __call__(self, arguments: list[Any], /) -> list[Any]: ...
+
+class Type:
+    dtype: str
+    dims: list[int]
+    def __init__(self, dtype: str, dims: list[int], /) -> None: ...
+
+class Module:
+    results: list[Type]
+    def __init__(self, entry: str, definitions: str, results: list[Type], /) -> None: ...
+
+_Provider = Callable[[bool, list[Any]], Module | None]
+
+def register_kernel(name: str, provider: _Provider, /) -> None: ...
+def set_attention_provider(provider: _Provider, /) -> None: ...
+def take_dry_launches() -> list[tuple[str, int]]: ...
+def target_figures(text: str, /) -> bytes: ...
 def set_device_count(count: int, /) -> None: ...
 def device_count() -> int: ...
 def open(settings: Settings, /) -> None: ...

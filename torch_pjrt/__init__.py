@@ -3,6 +3,7 @@
 `import torch` loads this package, and the device is then used through `torch.tpu`.
 """
 
+from torch_pjrt._kernels import jax_op, stablehlo_op
 from torch_pjrt._register import register
 
-__all__ = ["register"]
+__all__ = ["jax_op", "register", "stablehlo_op"]

@@ -16,7 +16,7 @@ _MOST_DEVICES = 127  # PyTorch's device index is an int8.
 
 @dataclass(frozen=True)
 class Platform:
-    name: str  # "tpu", "cpu" or "plugin"
+    name: str  # "tpu", "cpu", "cuda" or "plugin"
     plugin: Path
 
 
@@ -37,7 +37,7 @@ def _chosen() -> str:
     choice = _environment.text("TORCH_PJRT_PLATFORM", "auto")
     if choice.lower() == "auto":
         return "tpu" if count_chips() else "cpu"
-    return choice.lower() if choice.lower() in ("tpu", "cpu") else choice
+    return choice.lower() if choice.lower() in ("tpu", "cpu", "cuda") else choice
 
 
 def wants_chips() -> bool:
@@ -57,9 +57,13 @@ def find_platform() -> Platform:
     if choice == "cpu":
         library = _in_package("xla_plugins.xla_cpu_pjrt", "xla_cpu_pjrt.so", "xla-cpu-pjrt")
         return Platform("cpu", library)
+    if choice == "cuda":
+        library = _in_package("jax_plugins.xla_cuda13", "xla_cuda_plugin.so", "torch-pjrt[cuda]")
+        return Platform("cuda", library)
     if os.sep not in choice and not choice.endswith(".so"):
         raise RuntimeError(
-            f"TORCH_PJRT_PLATFORM must be auto, tpu, cpu or the path of a plugin, got {choice!r}"
+            "TORCH_PJRT_PLATFORM must be auto, tpu, cpu, cuda or the path of a plugin, "
+            f"got {choice!r}"
         )
     return Platform("plugin", _library(Path(choice), "TORCH_PJRT_PLATFORM"))
 

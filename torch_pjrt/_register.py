@@ -34,7 +34,7 @@ def register() -> None:
             return
         raise RuntimeError(f"PyTorch has room for one added device, and {taken_by!r} has taken it")
 
-    from torch_pjrt import _C, _device
+    from torch_pjrt import _C, _compile, _device
 
     if not _platform.count_chips():
         # Else libtpu, whoever loads it, keeps calling the cloud metadata address.
@@ -44,6 +44,7 @@ def register() -> None:
     torch._register_device_module("tpu", _device)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     torch.set_autocast_dtype("tpu", torch.bfloat16)
+    _compile.install()
     atexit.register(_shut_down)
 
 

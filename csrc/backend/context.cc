@@ -43,7 +43,7 @@ Context::Context(runtime::Settings chosen)
       compiler(platform, settings),
       signatures({platform.family, !settings.targets.empty(), default_dtype, float32_precision}) {
   for (int i = 0; i < settings.device_count; ++i)
-    queues.emplace_back(platform, compiler, i, settings.padding);
+    queues.emplace_back(settings, platform, compiler, i);
 }
 
 void set_device_count(int count) { devices = count; }

@@ -5,7 +5,7 @@
 
 #include "graph/recorder.h"
 #include "ops/core/signature.h"
-#include "runtime/device.h"
+#include "runtime/dry_run.h"
 
 namespace torch_pjrt::backend {
 
@@ -13,13 +13,18 @@ constexpr c10::DeviceType kDeviceType = c10::DeviceType::PrivateUse1;
 
 // One for each device, not for each thread: backward runs on another thread.
 struct Queue {
-  Queue(const runtime::Platform& platform, runtime::Compiler& compiler, int index, bool pads)
-      : device(platform, compiler, index), recorder(device, pads) {}
+  Queue(const runtime::Settings& settings, const runtime::Platform& platform,
+        runtime::Compiler& compiler, int index)
+      : device(platform, compiler, index),
+        dry_run(device),
+        recorder(settings.dry_run ? static_cast<runtime::Launcher&>(dry_run) : device,
+                 settings.padding) {}
 
   void flush();
   void synchronize();
 
   runtime::Device device;
+  runtime::DryRun dry_run;
   // Guards the recorder and the device's storages. Never take Python's lock while holding it.
   std::mutex mutex;
   graph::Recorder recorder;

@@ -82,4 +82,11 @@ std::pair<uint64_t, uint64_t> next_draw(const std::optional<at::Generator>& gene
   return {chosen.current_seed(), offset};
 }
 
+void draw_into(std::span<ops::Number> numbers, const std::optional<at::Generator>& generator,
+               c10::DeviceIndex device) {
+  const auto [seed, offset] = next_draw(generator, device);
+  numbers[ops::kSeedNumber] = ops::Number::of(static_cast<int64_t>(seed));
+  numbers[ops::kOffsetNumber] = ops::Number::of(static_cast<int64_t>(offset));
+}
+
 }  // namespace torch_pjrt::backend

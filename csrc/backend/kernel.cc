@@ -44,9 +44,7 @@ std::span<const graph::ValuePtr> append(Recording& recording, const ops::Lowered
 
 graph::CallSite prepare(const ops::Lowered& lowered, Arguments& arguments) {
   if (lowered.is_random && !std::exchange(arguments.has_drawn, true)) {
-    const auto [seed, offset] = next_draw(arguments.generator, arguments.device);
-    arguments.numbers[ops::kSeedNumber] = ops::Number::of(static_cast<int64_t>(seed));
-    arguments.numbers[ops::kOffsetNumber] = ops::Number::of(static_cast<int64_t>(offset));
+    draw_into(arguments.numbers, arguments.generator, arguments.device);
   }
   // Finding the line takes Python's lock, so only ops that can fail later pay for it.
   return lowered.fragment->checks.empty() ? graph::kUnknownSite : python_hooks.call_site();
@@ -56,6 +54,7 @@ graph::CallSite prepare(const ops::Lowered& lowered, Arguments& arguments) {
 
 Kernel::Kernel(const c10::FunctionSchema& schema, ops::Lowering lowering, bool per_tensor)
     : lowering_(std::move(lowering)),
+      library_(schema.name().substr(0, schema.name().find(':'))),
       name_(schema.name().substr(schema.name().rfind(':') + 1)),
       overload_(schema.overload_name()),
       parameters_(schema.arguments().begin(), schema.arguments().end()),
@@ -235,6 +234,7 @@ ops::LoweredPtr Kernel::find_or_lower(Values values, const Arguments& arguments,
   if (ops::LoweredPtr lowered = signatures.find(key, arguments.numbers, reads)) return lowered;
 
   ops::Call call{name_, overload_, in_place_, {}, {}};
+  call.library = library_;
   Key unused;
   Arguments again(name_, unused);
   describe(values, again, &call);

@@ -31,6 +31,7 @@ class Kernel final : public c10::OperatorKernel {
   void check_overlap(const at::Tensor& written, const Arguments& arguments) const;
 
   ops::Lowering lowering_;
+  std::string library_;
   std::string name_;
   std::string overload_;
   std::vector<Parameter> parameters_;

@@ -11,6 +11,8 @@ namespace {
 // The first word of a key. An op's is the address of its kernel.
 enum ViewKey : uint8_t { kReadKey = 1, kWriteKey = 2 };
 
+thread_local Recording::Observer* observer = nullptr;
+
 bool matches(const Window& window, const ops::Layout& layout) {
   if (window.dtype != layout.type.dtype || window.sizes != layout.type.dims) return false;
   for (size_t i = 0; i < window.sizes.size(); ++i) {
@@ -98,6 +100,18 @@ void append_layout(Key& key, c10::IntArrayRef sizes, c10::IntArrayRef strides) {
   }
 }
 
+Recording::Observer::Observer() : outer_(std::exchange(observer, this)) {}
+
+Recording::Observer::~Observer() { observer = outer_; }
+
+Recording::Recording(Queue& queue, graph::Phase phase) : queue_(queue), lock_(queue.mutex) {
+  if (observer != nullptr) {
+    observer->begin_op(queue);
+  } else {
+    queue.recorder.begin_op(phase);
+  }
+}
+
 graph::ValuePtr Recording::read(const Window& window) {
   if (window.shows_value()) return window.slot->value;
   type_raw_bytes(window);
@@ -119,8 +133,10 @@ void Recording::write(const Window& window, graph::ValuePtr value, const ops::La
 std::span<const graph::ValuePtr> Recording::append(const ops::Lowered& lowered,
                                                    std::vector<graph::ValuePtr> inputs,
                                                    ops::Numbers numbers, graph::CallSite site) {
-  return recorder().append(lowered.fragment, std::move(inputs), lowered.operand_bits(numbers),
-                           site);
+  const graph::Node& node =
+      recorder().append(lowered.fragment, std::move(inputs), lowered.operand_bits(numbers), site);
+  if (observer != nullptr) observer->appended(lowered, numbers, node);
+  return node.outputs();
 }
 
 Recording::Laid Recording::through_view(const Window& window, graph::ValuePtr update) {
@@ -175,11 +191,13 @@ void Recording::type_raw_bytes(const Window& window) {
 
 void Recording::assign(Slot& slot, Laid laid) {
   if (slot.value) recorder().succeed(*slot.value, *laid.value);
+  if (slot.value && observer != nullptr) observer->succeeded(slot.value, laid.value);
   slot.value = std::move(laid.value);
   slot.layout = std::move(laid.layout);
 }
 
 void download(Queue& queue, const graph::ValuePtr& value, void* destination) {
+  if (observer != nullptr) observer->downloaded();
   std::unique_lock lock(queue.mutex);
   queue.recorder.flush();
   const runtime::CellPtr cell = value->cell;

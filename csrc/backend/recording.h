@@ -35,9 +35,25 @@ void append_layout(Key& key, c10::IntArrayRef sizes, c10::IntArrayRef strides);
 // No tensor may be destroyed while one of these lives: that can take Python's lock.
 class Recording {
  public:
-  Recording(Queue& queue, graph::Phase phase) : queue_(queue), lock_(queue.mutex) {
-    queue.recorder.begin_op(phase);
-  }
+  // While one lives, it hears of all that its thread records, and chooses the phase.
+  class Observer {
+   public:
+    Observer();
+    virtual ~Observer();
+    Observer(const Observer&) = delete;
+    Observer& operator=(const Observer&) = delete;
+
+    virtual void begin_op(Queue& queue) = 0;
+    virtual void appended(const ops::Lowered& lowered, ops::Numbers numbers,
+                          const graph::Node& node) = 0;
+    virtual void succeeded(const graph::ValuePtr& old, const graph::ValuePtr& next) = 0;
+    virtual void downloaded() = 0;
+
+   private:
+    Observer* outer_;
+  };
+
+  Recording(Queue& queue, graph::Phase phase);
 
   // The tensors must not be empty.
   graph::ValuePtr read(const Window& window);

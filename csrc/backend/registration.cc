@@ -58,4 +58,22 @@ void register_lowerings() {
   }
 }
 
+void register_kernel(const std::string& name, ops::Provider provider) {
+  const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), "");
+  std::vector<bool> is_bool;
+  for (const c10::Argument& argument : op.schema().arguments()) {
+    is_bool.push_back(
+        argument.type()->isSubtypeOf(*c10::OptionalType::create(c10::BoolType::get())));
+  }
+  // Never destroyed, since a kernel's address keys its signatures.
+  static auto& libraries = *new std::deque<torch::Library>;
+  libraries
+      .emplace_back(torch::Library::IMPL, name.substr(0, name.find(':')),
+                    c10::DispatchKey::PrivateUse1, __FILE__, __LINE__)
+      .impl(name.c_str(),
+            torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(
+                op.schema(), ops::external_lowering(std::move(provider), std::move(is_bool)),
+                false)));
+}
+
 }  // namespace torch_pjrt::backend

@@ -1,6 +1,7 @@
 // One op, lowered once for one signature.
 #pragma once
 
+#include <map>
 #include <memory>
 
 #include "base/error.h"
@@ -21,7 +22,8 @@ struct Fragment {
 
   std::string op;
   std::string text;
-  std::string target_text;  // Empty where the checked TPU's is the same.
+  std::string target_text;                         // Empty where the checked TPU's is the same.
+  std::map<std::string, std::string> definitions;  // Of what the texts call, by name.
   std::vector<hlo::Type> inputs;
   std::vector<hlo::DType> operands;         // float32, float64, int32, int64 or uint64.
   std::vector<hlo::DType> shared_operands;  // Of a padded fragment.

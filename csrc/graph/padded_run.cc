@@ -56,6 +56,7 @@ FragmentPtr pad(const Fragment& exact, const std::vector<hlo::Variable>& variabl
     fragment->results = std::move(padded->results);
   }
   fragment->op = exact.op;
+  fragment->definitions = exact.definitions;
   fragment->inputs.resize(exact.inputs.size());
   fragment->results.resize(exact.results.size());
   fragment->operands = exact.operands;

@@ -83,6 +83,7 @@ std::string ProgramText::text(runtime::Flavor flavor) const {
   for (DType dtype : shared_operands) shared.push_back(operands.next(dtype));
   Values parameters, results, flags;
   std::map<std::string_view, size_t> numbers;
+  std::set<std::string_view> defined;
   std::string functions;
 
   auto input = inputs.begin(), use = shared_uses.begin();
@@ -103,6 +104,11 @@ std::string ProgramText::text(runtime::Flavor flavor) const {
     const auto [entry, is_new] = numbers.try_emplace(body(*fragment, flavor), numbers.size());
     const std::string name = "@f" + std::to_string(entry->second);
     if (is_new) functions.append("func.func private ").append(name).append(entry->first);
+    for (const auto& [callee, text] : fragment->definitions) {
+      // The other flavor's may hold ops that this compiler refuses.
+      const bool is_called = entry->first.find(callee) != std::string_view::npos;
+      if (is_called && defined.insert(callee).second) functions += text;
+    }
     std::vector<hlo::Type> types = fragment->results;
     types.resize(types.size() + fragment->checks.size(), {hlo::kI64, {2}});
     const Values made = main.emit("func.call", arguments, types, "callee = " + name);

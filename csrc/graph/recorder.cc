@@ -17,22 +17,28 @@ constexpr size_t kMostKnownCuts = 1024;
 }  // namespace
 
 void Recorder::begin_op(Phase phase) {
-  if (phase != phase_ || uploaded_bytes_ > kMostUploadedBytes) {
+  if (uploaded_bytes_ > kMostUploadedBytes) {
     flush();
-  } else if (pending_ops_ >=
-             (phase.kind == Phase::kOptimizer ? kMostOptimizerOps : kMostPendingOps)) {
+  } else if (phase == phase_ &&
+             pending_ops_ >=
+                 (phase.kind == Phase::kOptimizer ? kMostOptimizerOps : kMostPendingOps)) {
     start(true);
   }
+  continue_phase(phase);
+}
+
+void Recorder::continue_phase(Phase phase) {
+  if (phase != phase_) flush();
   phase_ = phase;
   ++op_number_;
 }
 
-std::span<const ValuePtr> Recorder::append(FragmentPtr fragment, std::vector<ValuePtr> inputs,
-                                           std::vector<uint64_t> operands, CallSite site) {
+const Node& Recorder::append(FragmentPtr fragment, std::vector<ValuePtr> inputs,
+                             std::vector<uint64_t> operands, CallSite site) {
   if (nodes_.empty() || nodes_.back().op_number != op_number_) ++pending_ops_;
   for (const hlo::Type& type : fragment->results) inputs.push_back(std::make_shared<Value>(type));
   nodes_.push_back({std::move(fragment), std::move(inputs), std::move(operands), site, op_number_});
-  return nodes_.back().outputs();
+  return nodes_.back();
 }
 
 ValuePtr Recorder::adopt(runtime::CellPtr cell, const hlo::Type& type) {

@@ -23,9 +23,11 @@ class Recorder {
 
   // Call before taking the op's inputs: a reference held here would count as a use.
   void begin_op(Phase phase);
-  // Returns the results, in a span that lasts until work is started.
-  std::span<const ValuePtr> append(FragmentPtr fragment, std::vector<ValuePtr> inputs,
-                                   std::vector<uint64_t> operands, CallSite site);
+  // The same, but however much is pending, it starts work only if the phase changes.
+  void continue_phase(Phase phase);
+  // The node lasts until the next call, and its outputs until work is started.
+  const Node& append(FragmentPtr fragment, std::vector<ValuePtr> inputs,
+                     std::vector<uint64_t> operands, CallSite site);
   // Takes in a buffer that was uploaded.
   ValuePtr adopt(runtime::CellPtr cell, const hlo::Type& type);
   // Notes that a storage which held `old` now holds `next`.

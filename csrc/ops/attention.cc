@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "ops/attention_math.h"
+#include "ops/core/external.h"
 #include "stablehlo/padding.h"
 
 namespace torch_pjrt::ops {
@@ -70,11 +71,35 @@ Values operands_of(const Call& c, const Attention& options, const Value& seed) {
           seed};
 }
 
+// A Pallas kernel's results, where one suits. It takes queries that are already scaled, so that
+// the scale stays an operand.
+std::optional<Values> by_kernel(const Attention& options, const Values& in) {
+  if (options.family != Family::kTpu || options.has_bias || options.drops ||
+      !attention_provider()) {
+    return std::nullopt;
+  }
+  const Value &q = in[Attention::kQuery], &scale = in[Attention::kScale];
+  Values operands{q, in[Attention::kKey], in[Attention::kValue]};
+  operands.insert(operands.end(), in.begin() + Attention::kGrad, in.end());
+  std::vector<Specification> asked{options.is_causal};
+  for (const Value& operand : operands) asked.emplace_back(operand.type());
+  const std::optional<Module> module = attention_provider()(options.family, asked);
+  if (!module) return std::nullopt;
+  const auto scaled = [&](const Value& x) {
+    return convert(convert(x, scale.dtype()) * scale, x.dtype());
+  };
+  operands[0] = scaled(q);
+  Values made = call_module(*module, operands);
+  if (in.size() > Attention::kGrad) made[0] = scaled(made[0]);
+  return made;
+}
+
 using Pass = Values (Attention::*)(const Values&, const Value&) const;
 
 // Loops cannot be replayed op by op, but they already cope with fewer keys than there is room for.
 Values run(const Attention& options, Pass pass, const Values& operands) {
   const auto exact = [&](const Values& in) { return (options.*pass)(in, {}); };
+  if (std::optional<Values> made = by_kernel(options, operands)) return *std::move(made);
   if (!options.in_blocks) return exact(operands);
   return Function::current().composite("attention", operands, exact, [=](Replay& r) {
     const Padded &q = r.in[Attention::kQuery], &k = r.in[Attention::kKey];

@@ -86,6 +86,35 @@ int64_t Executable::temporary_bytes() const {
   return args.temp_size_in_bytes;
 }
 
+std::string Executable::figures() const {
+  Args<PJRT_Executable_GetCompiledMemoryStats_Args> memory;
+  memory.executable = get();
+  plugin().call(&PJRT_Api::PJRT_Executable_GetCompiledMemoryStats, memory);
+  std::string lines = str("argument_bytes=", memory.argument_size_in_bytes,
+                          "\noutput_bytes=", memory.output_size_in_bytes,
+                          "\nalias_bytes=", memory.alias_size_in_bytes,
+                          "\ntemporary_bytes=", memory.temp_size_in_bytes, "\n");
+
+  Args<PJRT_Executable_GetCostAnalysis_Args> costs;
+  costs.executable = get();
+  plugin().call(&PJRT_Api::PJRT_Executable_GetCostAnalysis, costs);
+  for (const PJRT_NamedValue& cost : std::span(costs.properties, costs.num_properties)) {
+    if (cost.type != PJRT_NamedValue_kFloat) continue;
+    lines += str(std::string_view(cost.name, cost.name_size), "=", cost.float_value, "\n");
+  }
+
+  // The first call gives the size.
+  Args<PJRT_Program> program;
+  Args<PJRT_Executable_OptimizedProgram_Args> optimized;
+  optimized.executable = get();
+  optimized.program = &program;
+  plugin().call(&PJRT_Api::PJRT_Executable_OptimizedProgram, optimized);
+  std::string code(program.code_size, '\0');
+  program.code = code.data();
+  plugin().call(&PJRT_Api::PJRT_Executable_OptimizedProgram, optimized);
+  return lines + "\n" + code;
+}
+
 Executable LoadedExecutable::executable() const {
   Args<PJRT_LoadedExecutable_GetExecutable_Args> args;
   args.loaded_executable = get();

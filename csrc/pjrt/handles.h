@@ -34,6 +34,8 @@ class Executable : public TORCH_PJRT_OWNED(Executable, executable) {
   std::string serialize() const;
   // Zero where the plugin does not tell.
   int64_t temporary_bytes() const;
+  // A line of "name=number" for each cost and size, an empty line, then the optimised HLO's bytes.
+  std::string figures() const;
 };
 
 class LoadedExecutable : public TORCH_PJRT_OWNED(LoadedExecutable, executable) {

@@ -8,6 +8,7 @@
 #include "backend/fallback.h"
 #include "backend/generator.h"
 #include "backend/registration.h"
+#include "python/bindings.h"
 #include "runtime/counters.h"
 
 namespace torch_pjrt {
@@ -37,7 +38,9 @@ graph::CallSite user_line() {
     const char* name = PyUnicode_AsUTF8(reinterpret_cast<PyCodeObject*>(code.ptr())->co_filename);
     if (name == nullptr) PyErr_Clear();
     const std::string_view file = name != nullptr ? name : "?";
-    const bool is_users = file.find("-packages/") == std::string_view::npos;
+    const bool is_users = file.find("-packages/") == std::string_view::npos &&
+                          file.find("/torch_pjrt/") == std::string_view::npos &&
+                          !file.starts_with("<eval_with_key>");
     if (is_users || line.empty()) {
       line = std::string(file) + ":" + std::to_string(PyFrame_GetLineNumber(raw));
     }
@@ -62,6 +65,18 @@ std::map<std::string, int64_t> counters() {
           {"target_cache_loads", c.target_cache_loads}};
 }
 
+// Each launch's text for the TPU, and the bytes alive while it runs.
+std::vector<std::pair<std::string, int64_t>> take_dry_launches() {
+  backend::Queue& queue = backend::queue_of(-1);
+  const std::scoped_lock lock(queue.mutex);
+  queue.recorder.flush();
+  std::vector<std::pair<std::string, int64_t>> launches;
+  for (const auto& [source, live_bytes] : queue.dry_run.take_launches()) {
+    launches.emplace_back(source->text(runtime::Flavor::kTarget), live_bytes);
+  }
+  return launches;
+}
+
 void bind_settings(py::module_& module) {
   using runtime::Settings;
   py::class_<runtime::Target>(module, "Target")
@@ -75,6 +90,7 @@ void bind_settings(py::module_& module) {
       .def_readwrite("targets", &Settings::targets)
       .def_readwrite("libtpu_path", &Settings::libtpu_path)
       .def_readwrite("target_compiler_path", &Settings::target_compiler_path)
+      .def_readwrite("dry_run", &Settings::dry_run)
       .def_readwrite("padding", &Settings::padding)
       .def_readwrite("launch_blocking", &Settings::launch_blocking)
       .def_readwrite("fallback_is_error", &Settings::fallback_is_error);
@@ -87,6 +103,8 @@ PYBIND11_MODULE(_C, module) {
   backend::python_hooks = {open_from_python, user_line};
   backend::register_lowerings();
   bind_settings(module);
+  bind_graphs(module);
+  bind_kernels(module);
 
   module.def("set_device_count", backend::set_device_count);
   module.def("device_count", [] { return int{backend::device_count()}; });
@@ -100,6 +118,15 @@ PYBIND11_MODULE(_C, module) {
     return py::reinterpret_steal<py::object>(THPGenerator_Wrap(backend::default_generator(device)));
   });
   module.def("counters", counters, Unlocked());
+  module.def("take_dry_launches", take_dry_launches, Unlocked());
+  module.def("target_figures", [](const std::string& text) {
+    std::string figures;
+    {
+      const py::gil_scoped_release unlocked;
+      figures = backend::context().compiler.target_figures(text);
+    }
+    return py::bytes(figures);
+  });
   module.def("fallback_counts", backend::fallback_counts);
   module.def("lowered_counts", ops::lowered_counts);
   module.def("repeated_rows", ops::repeated_rows);

@@ -34,6 +34,7 @@ struct Compiled {
   int64_t temporary_bytes = 0;
   // The program still runs, so that no result is lost.
   std::exception_ptr target_refusal;
+  std::shared_ptr<const Source> source;  // Only in a dry run.
 };
 
 using Program = std::shared_future<Compiled>;
@@ -43,6 +44,8 @@ class Compiler {
   Compiler(const Platform& platform, const Settings& settings);
 
   Program compile(std::shared_ptr<const Source> source, int device_id);
+  // For the first checked target.
+  std::string target_figures(const std::string& text) { return targets_.at(0).figures(text); }
 
  private:
   void work();

@@ -37,6 +37,8 @@ pjrt::Client create_client(const Settings& settings) {
   if (settings.platform == "cpu" && settings.device_count > kDefaultCpuDevices) {
     options.push_back({"cpu_device_count", int64_t{settings.device_count}});
   }
+  // By default the plugin takes three quarters of the GPU at once.
+  if (settings.platform == "cuda") options.push_back({"preallocate", false});
   return pjrt::Client::create(pjrt::Plugin::load(settings.plugin_path), options);
 }
 

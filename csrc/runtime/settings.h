@@ -23,6 +23,7 @@ struct Settings {
   std::vector<Target> targets;
   std::string libtpu_path;
   std::string target_compiler_path;
+  bool dry_run = false;
   bool padding = true;
   bool launch_blocking = false;
   bool fallback_is_error = false;

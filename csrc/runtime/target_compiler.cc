@@ -53,9 +53,13 @@ class TargetCompiler::Process {
 
   bool alive() const { return alive_; }
 
-  std::string compile(const std::string& options, const std::string& text) {
-    if (send_frame(socket_, options)) send_frame(socket_, text);
-    return reply();
+  std::string compile(const std::string& options, const std::string& text, std::string* figures) {
+    if (send_frame(socket_, options) && send_frame(socket_, text)) {
+      send_frame(socket_, figures != nullptr ? "figures" : "");
+    }
+    std::string error = reply();
+    if (figures != nullptr && error.empty()) *figures = reply();
+    return error;
   }
 
  private:
@@ -100,15 +104,27 @@ TargetCompiler::TargetCompiler(const Settings& settings, const Target& target)
 TargetCompiler::~TargetCompiler() = default;
 
 std::optional<std::string> TargetCompiler::refusal(const std::string& text) {
+  std::string error = compile(text, nullptr);
+  if (error.empty()) return std::nullopt;
+  return error;
+}
+
+std::string TargetCompiler::figures(const std::string& text) {
+  std::string figures;
+  const std::string error = compile(text, &figures);
+  check(error.empty(), "the TPU compiler for ", name_, " refused a program: ", error);
+  return figures;
+}
+
+std::string TargetCompiler::compile(const std::string& text, std::string* figures) {
   std::unique_ptr<Process> process;
   if (const std::scoped_lock lock(mutex_); !idle_.empty()) {
     process = std::move(idle_.back());
     idle_.pop_back();
   }
   if (!process) process = std::make_unique<Process>(command_);
-  std::string error = process->compile(options_, text);
+  std::string error = process->compile(options_, text, figures);
   if (const std::scoped_lock lock(mutex_); process->alive()) idle_.push_back(std::move(process));
-  if (error.empty()) return std::nullopt;
   return error;
 }
 

@@ -21,9 +21,14 @@ class TargetCompiler {
   const std::string& identity() const { return identity_; }
   // The compiler's words if it refuses. Threads may call this at once.
   std::optional<std::string> refusal(const std::string& text);
+  // What the compiler expects the program to cost, as `Executable::figures` gives it.
+  std::string figures(const std::string& text);
 
  private:
   class Process;
+
+  // Gives the error, and fills `figures` if it is not null.
+  std::string compile(const std::string& text, std::string* figures);
 
   std::string name_;
   std::vector<std::string> command_;

@@ -1,8 +1,8 @@
 // The process that compiles with libtpu for a TPU that is not here.
 //
 // usage: _target_compiler LIBTPU TOPOLOGY CHIPS_PER_HOST...
-// Standard input is a socket. Start-up and each request (options, then text) get one reply, which
-// is empty or an error.
+// Standard input is a socket. Start-up and each request get one reply, which is empty or an error.
+// A request is options, text, and a word that if not empty asks for the figures as a second reply.
 #include <unistd.h>
 
 #include <cstdlib>
@@ -48,8 +48,14 @@ int main(int argc, char** argv) {
   while (started) {
     const std::optional<std::string> options = runtime::receive_frame(STDIN_FILENO);
     const std::optional<std::string> text = runtime::receive_frame(STDIN_FILENO);
-    if (!options || !text) break;
-    reply_after([&] { topology.compile(*text, *options); });
+    const std::optional<std::string> wish = runtime::receive_frame(STDIN_FILENO);
+    if (!options || !text || !wish) break;
+    std::string figures;
+    const bool compiled = reply_after([&] {
+      const pjrt::Executable executable = topology.compile(*text, *options);
+      if (!wish->empty()) figures = executable.figures();
+    });
+    if (compiled && !wish->empty()) runtime::send_frame(STDIN_FILENO, figures);
   }
   _exit(0);  // libtpu's threads are still running.
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -39,6 +40,10 @@ class Function {
   Values composite(std::string_view name, const Values& operands, const Body& body,
                    PaddedRule rule);
 
+  // Notes the text of a function that this one calls.
+  void define(const std::string& name, const std::string& text) { definitions_[name] = text; }
+  const std::map<std::string, std::string>& definitions() const { return definitions_; }
+
   // All that follows the name in `func.func @name`. `attributes` is empty, or has an entry for
   // each parameter.
   std::string text(const Values& parameters, const Values& results,
@@ -52,6 +57,7 @@ class Function {
   Function* outer_;
   int next_id_ = 0;
   std::string block_;
+  std::map<std::string, std::string> definitions_;
   std::vector<Step> steps_;
   int depth_ = 0;  // Of regions and composites, whose insides are not steps.
   bool replayable_ = true;

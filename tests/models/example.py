@@ -21,8 +21,9 @@ class Example:
         inputs = tree_map_only(torch.Tensor, lambda x: x.to(device, copy=True), self.inputs)
         return Example(copy.deepcopy(self.model).to(device), inputs)
 
-    def train_step(self) -> dict[str, Any]:
-        outputs = self.model.train()(**self.inputs)
+    def train_step(self, compiles: bool = False) -> dict[str, Any]:
+        model = self.model.train()
+        outputs = (torch.compile(model) if compiles else model)(**self.inputs)
         loss = getattr(outputs, "loss", None)
         if loss is None:
             first = tree_leaves(outputs)[0]
@@ -37,10 +38,11 @@ class Example:
         }
 
 
-def assert_trains_as_on_cpu(example: Example) -> None:
+def assert_trains_as_on_cpu(example: Example, compiles: bool = False) -> None:
+    torch.compiler.reset()
     expected = example.to("cpu").train_step()
     with counting() as moved:
-        actual = example.to("tpu").train_step()
+        actual = example.to("tpu").train_step(compiles)
     assert actual["loss"].device.type == "tpu"
     actual = tree_map_only(torch.Tensor, torch.Tensor.cpu, actual)
 

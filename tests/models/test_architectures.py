@@ -20,3 +20,10 @@ QUICK = {"dlrm", "graph_attention", "mixtral", "unet"}
 def test_training_matches_cpu(name: str) -> None:
     torch.manual_seed(0)
     assert_trains_as_on_cpu(ARCHITECTURES[name]())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_compiled_steps_match_cpu(name: str) -> None:
+    torch.manual_seed(0)
+    assert_trains_as_on_cpu(ARCHITECTURES[name](), compiles=True)

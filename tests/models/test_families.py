@@ -45,6 +45,11 @@ def test_training_matches_cpu(name: str) -> None:
     assert_trains_as_on_cpu(build(name))
 
 
+@pytest.mark.parametrize("name", FAMILIES)
+def test_compiled_steps_match_cpu(name: str) -> None:
+    assert_trains_as_on_cpu(build(name), compiles=True)
+
+
 @pytest.mark.parametrize("name", GENERATORS)
 def test_greedy_generation_matches_cpu(name: str) -> None:
     example = build(name)

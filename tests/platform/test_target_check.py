@@ -57,18 +57,22 @@ def test_each_program_is_checked_as_it_would_be_lowered_for_the_chip(tmp_path):
 
 def test_a_refusal_names_the_op_and_loses_nothing():
     code = """
-        import json, torch
+        import json, torch, torch_pjrt
 
-        x = torch.tensor([0.5, 2.0], dtype=torch.float64).to("tpu")
-        bits = (x + 1).view(torch.int64) + 0
+        dot = torch_pjrt.stablehlo_op("user::dot", '''
+            func.func @main(%x: tensor<2x2xi64>) -> tensor<2x2xi64> {
+              %0 = stablehlo.dot %x, %x : (tensor<2x2xi64>, tensor<2x2xi64>) -> tensor<2x2xi64>
+              return %0 : tensor<2x2xi64>
+            }''')
+        y = dot(torch.tensor([[0, 1], [2, 3]]).to("tpu") + 1)
         try:
             torch.tpu.synchronize()
         except RuntimeError as error:
-            print(json.dumps([str(error), bits.cpu().view(torch.float64).tolist()]))
+            print(json.dumps([str(error), y.tolist()]))
     """
     message, values = run_for_json(code, env={"TORCH_PJRT_CHECK_TARGET": "v6e-1"})
-    assert "the TPU compiler for v6e-1 refused aten::as_strided(float64[2])" in message
-    assert values == [1.5, 3]
+    assert "the TPU compiler for v6e-1 refused user::dot(int64[2, 2])" in message
+    assert values == [[7, 10], [15, 22]]
 
 
 def test_a_slice_of_the_model_families_compiles_for_v6e():

@@ -3,7 +3,8 @@
 import logging
 import threading
 
-from torch_pjrt import _C, _decompositions, _platform, _printing
+from torch_pjrt import _C, _decompositions, _nvidia, _platform, _printing
+from torch_pjrt._kernels import flash_attention as _flash_attention
 from torch_pjrt._settings import read_settings
 
 log = logging.getLogger("torch_pjrt")
@@ -24,7 +25,10 @@ def init() -> None:
         if _failure is None:
             try:
                 platform = _platform.find_platform()
+                if platform.name == "cuda":
+                    _nvidia.load_libraries()
                 _C.open(read_settings(platform))
+                _flash_attention.install()
             except RuntimeError as error:
                 # A plugin that failed may be half started, so it is not tried again.
                 _failure = f'cannot open the "tpu" device: {error}'

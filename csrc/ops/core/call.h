@@ -105,6 +105,7 @@ struct Call {
   bool in_place = false;
   std::vector<Arg> args;
   std::vector<Arg> outs;  // The `out=` tensors, for their dtypes. Their sizes may be anything.
+  std::string library = "aten";
 };
 
 // torch.get_default_dtype().

@@ -69,6 +69,11 @@ class Signatures {
   LoweredPtr find(const Key& key, Numbers numbers, std::span<const int64_t> reads = {});
   LoweredPtr lower(const Key& key, const Lowering& lowering, const Call& call, Numbers numbers,
                    std::span<const int64_t> reads = {});
+  // Stands for the settings of the process that lowerings may ask about.
+  uint64_t global_state() const {
+    return hash_combine(static_cast<uint64_t>(environment_.default_dtype()) << 8,
+                        static_cast<uint64_t>(environment_.float32_precision()));
+  }
 
  private:
   struct Branch {

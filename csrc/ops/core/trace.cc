@@ -70,7 +70,8 @@ class Tracer {
     if (returned.empty() && flags.empty()) return lowered;
 
     auto fragment = std::make_shared<graph::Fragment>();
-    fragment->op = str("aten::", call.name, call.overload.empty() ? "" : ".", call.overload);
+    fragment->op =
+        str(call.library, "::", call.name, call.overload.empty() ? "" : ".", call.overload);
     fragment->results = types_of(returned);
     fragment->checks = checks;
     Values parameters;
@@ -86,6 +87,7 @@ class Tracer {
     }
     returned.insert(returned.end(), flags.begin(), flags.end());
     fragment->text = function.text(parameters, returned);
+    fragment->definitions = function.definitions();
     fragment->tapes = {function.tape(parameters, returned)};
     fragment->identify();
     lowered->fragment = std::move(fragment);
@@ -141,6 +143,7 @@ LoweredPtr with_target_text(const LoweredPtr& lowered, const LoweredPtr& for_tpu
       "a quirk changed the operands or results of its lowering");
   auto fragment = std::make_shared<graph::Fragment>(own);
   fragment->target_text = other.text;
+  fragment->definitions.insert(other.definitions.begin(), other.definitions.end());
   fragment->tapes.push_back(other.tapes[0]);
   fragment->identify();
   auto both = std::make_shared<Lowered>(*lowered);

@@ -1,0 +1,43 @@
+#include "ops/core/external.h"
+
+namespace torch_pjrt::ops {
+namespace {
+
+Specification specify(const Arg& arg, bool is_bool) {
+  check(arg.kind != Arg::kList, "a kernel cannot take the list ", arg.name);
+  if (!arg.defined()) return {};
+  if (arg.is_tensor()) return arg.type;
+  if (is_bool) return arg.boolean();
+  if (arg.is_scalar()) return is_float(arg.dtype()) ? Specification(arg.real()) : arg.integer();
+  if (!arg.string().empty()) return arg.string();
+  return arg.reals().empty() ? Specification(arg.integers()) : arg.reals();
+}
+
+}  // namespace
+
+Values call_module(const Module& module, const Values& operands) {
+  Function& function = Function::current();
+  function.define(module.entry, module.definitions);
+  return function.emit("func.call", operands, module.results, "callee = @" + module.entry);
+}
+
+Lowering external_lowering(Provider provider, std::vector<bool> is_bool) {
+  return [provider = std::move(provider), is_bool = std::move(is_bool)](const Call& c) -> Results {
+    std::vector<Specification> specifications;
+    Values operands;
+    for (const Arg& arg : c.args) {
+      specifications.push_back(specify(arg, is_bool.at(specifications.size())));
+      if (arg.is_tensor()) operands.push_back(arg.value());
+    }
+    const std::optional<Module> module = provider(target_family(), specifications);
+    if (!module) fail("the kernel gave no StableHLO");
+    return call_module(*module, operands);
+  };
+}
+
+Provider& attention_provider() {
+  static auto& provider = *new Provider;
+  return provider;
+}
+
+}  // namespace torch_pjrt::ops

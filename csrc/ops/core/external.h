@@ -1,0 +1,30 @@
+// Lowerings whose StableHLO is written elsewhere: by the user, or by JAX.
+#pragma once
+
+#include <variant>
+
+#include "ops/core/registry.h"
+
+namespace torch_pjrt::ops {
+
+struct Module {
+  std::string entry;        // The name of the function to call, which no other text uses.
+  std::string definitions;  // It, and the functions that it calls.
+  std::vector<Type> results;
+};
+
+// A tensor is known by its type, and anything else by its value.
+using Specification = std::variant<std::monostate, Type, bool, int64_t, double, std::string, Dims,
+                                   std::vector<double>>;
+// Null where it has nothing to offer.
+using Provider =
+    std::function<std::optional<Module>(runtime::Family, const std::vector<Specification>&)>;
+
+Values call_module(const Module& module, const Values& operands);
+// Passes an op's tensors to the module. `is_bool` tells a bool argument from a list of one.
+Lowering external_lowering(Provider provider, std::vector<bool> is_bool);
+
+// Gives a kernel for attention. It may be empty.
+Provider& attention_provider();
+
+}  // namespace torch_pjrt::ops

@@ -1,0 +1,50 @@
+// Lets Python supply StableHLO.
+#include <pybind11/stl.h>
+
+#include "backend/registration.h"
+#include "ops/core/external.h"
+#include "python/bindings.h"
+
+namespace torch_pjrt {
+namespace {
+
+namespace py = pybind11;
+
+hlo::DType dtype_named(const std::string& name) {
+  for (int i = 0; i <= static_cast<int>(hlo::kC128); ++i) {
+    if (str(static_cast<hlo::DType>(i)) == name) return static_cast<hlo::DType>(i);
+  }
+  fail_as(ErrorKind::kType, "a kernel cannot use the dtype ", name);
+}
+
+// The function is never released: a kernel may outlive the interpreter.
+ops::Provider provider_from(py::function function) {
+  return [callable = function.release()](runtime::Family family,
+                                         const std::vector<ops::Specification>& arguments) {
+    const py::gil_scoped_acquire gil;
+    return callable(family == runtime::Family::kTpu, arguments).cast<std::optional<ops::Module>>();
+  };
+}
+
+}  // namespace
+
+void bind_kernels(py::module_& module) {
+  py::class_<hlo::Type>(module, "Type")
+      .def(py::init([](const std::string& dtype, hlo::Dims dims) {
+        return hlo::Type{dtype_named(dtype), std::move(dims)};
+      }))
+      .def_property_readonly("dtype", [](const hlo::Type& type) { return str(type.dtype); })
+      .def_readonly("dims", &hlo::Type::dims)
+      .def("__str__", &hlo::Type::text);
+  py::class_<ops::Module>(module, "Module")
+      .def(py::init<std::string, std::string, std::vector<hlo::Type>>())
+      .def_readonly("results", &ops::Module::results);
+  module.def("register_kernel", [](const std::string& name, py::function provider) {
+    backend::register_kernel(name, provider_from(std::move(provider)));
+  });
+  module.def("set_attention_provider", [](py::function provider) {
+    ops::attention_provider() = provider_from(std::move(provider));
+  });
+}
+
+}  // namespace torch_pjrt

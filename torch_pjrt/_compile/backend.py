@@ -1,0 +1,115 @@
+"""torch.compile(backend="tpu"): AOTAutograd's graphs are recorded as eager ops are."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
+from torch.fx import GraphModule, Node
+
+from torch_pjrt import _C
+from torch_pjrt._kernels import is_kernel
+
+aten = torch.ops.aten
+
+
+def compile_graph(graph: GraphModule, inputs: Sequence[Any], **_: Any) -> Callable[..., Any]:
+    """Inductor's modes and options are accepted, and mean nothing here."""
+    backend = aot_autograd(
+        fw_compiler=_prepare,
+        partition_fn=min_cut_rematerialization_partition,
+        keep_inference_input_mutations=True,
+    )
+    return backend(graph, inputs)
+
+
+def _calls(module: GraphModule) -> Iterator[Node]:
+    return (node for node in module.graph.nodes if node.op == "call_function")
+
+
+def _prepare(module: GraphModule, _: Sequence[Any]) -> Callable[[list[Any]], list[Any]]:
+    for inner in module.modules():
+        if isinstance(inner, GraphModule):
+            _replace_calls(inner)
+    constants = [
+        constant
+        for node in module.graph.find_nodes(op="get_attr")
+        if isinstance(constant := getattr(module, str(node.target), None), torch.Tensor)
+        and constant.device.type == "tpu"
+    ]
+    count = len(module.graph.find_nodes(op="placeholder"))
+    is_optimizer = any(_is_update(node) for node in _calls(module))
+    graph = _C.Graph(
+        lambda *arguments: list(module.forward(*arguments[:count])),
+        is_optimizer,
+        all(map(_repeats, _calls(module))),
+    )
+
+    def run(arguments: list[Any]) -> list[Any]:
+        # The constants go in too, so that the capture can tell them from inputs that equal them.
+        results = graph(arguments + constants)
+        arguments.clear()
+        return results
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
+
+
+def _generator_of(args: Any, kwargs: Any) -> torch.Generator:
+    first = next((x.device for x in args if isinstance(x, torch.Tensor)), "cpu")
+    device = torch.device(kwargs.get("device") or first)
+    if device.type != "tpu":
+        return torch.default_generator
+    return _C.default_generator(_C.current_device() if device.index is None else device.index)
+
+
+def _draw_and_save(op: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[torch.Tensor, Any]:
+    return _generator_of(args, kwargs).get_state(), op(*args, **kwargs)
+
+
+def _draw_again(state: torch.Tensor, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    generator = _generator_of(args, kwargs)
+    before = generator.get_state()
+    generator.set_state(state)
+    try:
+        return op(*args, **kwargs)
+    finally:
+        generator.set_state(before)
+
+
+_REPLACEMENTS: dict[Any, Any] = {
+    # Tracing only guessed the strides. The graph writes through no view, so a copy is safe.
+    aten.view.default: aten.reshape.default,
+    aten._unsafe_view.default: aten.reshape.default,
+    # Checkpointing's pair, which knows only PyTorch's own devices.
+    run_and_save_rng_state: _draw_and_save,
+    run_with_rng_state: _draw_again,
+}
+
+
+def _replace_calls(module: GraphModule) -> None:
+    for node in _calls(module):
+        node.target = _REPLACEMENTS.get(node.target, node.target)
+    module.recompile()
+
+
+def _is_update(node: Node) -> bool:
+    name = getattr(node.target, "__name__", "")
+    return name.startswith(("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad"))
+
+
+def _repeats(node: Node) -> bool:
+    """Whether the call records the same work whenever its inputs have the same layouts."""
+    op = node.target
+    if not isinstance(op, torch._ops.OpOverload):
+        # Arithmetic on sizes does. Control flow, and whatever saves the random state, does not.
+        return getattr(op, "__module__", "") in ("_operator", "math", "torch")
+    if torch.Tag.inplace_view in op.tags:
+        return False
+    value = node.meta.get("val")
+    if torch.Tag.nondeterministic_seeded in op.tags:
+        first = torch.utils._pytree.tree_leaves(value)[0]
+        return isinstance(first, torch.Tensor) and first.device.type == "tpu"
+    return op.namespace in ("aten", "prims") or is_kernel(op.name())
