@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-import torch_pjrt
 from benchmarks.workloads import Step
-
-jax.config.update("jax_platforms", "cpu")
+from torch_pjrt import _C
+from torch_pjrt._kernels import from_jax
+from torch_pjrt._kernels.text import Text
 
 _random = np.random.default_rng(0)
 
@@ -57,15 +57,15 @@ def _train(loss: Callable[..., Any], weights: Any, *batch: Any) -> Step:
         now = jax.tree.unflatten(tree, arrays[: len(state)])
         return jax.tree.leaves(adamw(loss)(now, now[-1], *arrays[len(state) :]))
 
-    taken = ", ".join(f"Tensor x{i}" for i in range(len(state) + len(inputs)))
-    schema = f"({taken}) -> ({', '.join(['Tensor'] * (len(state) + 1))})"
-    op = torch_pjrt.jax_op("benchmarks::step", flat, schema=schema)
+    # The public way to define a kernel takes at most 64 tensors.
+    text = Text(from_jax.write(flat, False, [*state, *inputs]))
+    torch.library.define("benchmarks::step", "(Tensor[] arrays) -> Tensor[]")
+    _C.register_kernel("benchmarks::step", lambda *_: text.module())
 
     @torch.no_grad()
     def step() -> torch.Tensor:
-        *updated, value = op(*state, *inputs)
-        for old, new in zip(state, updated, strict=True):
-            old.copy_(new)
+        *updated, value = torch.ops.benchmarks.step(state + inputs)
+        torch._foreach_copy_(state, updated)
         loss_value: torch.Tensor = value
         return loss_value
 

@@ -1,4 +1,4 @@
-"""Every test runs on XLA's CPU plugin, from an empty cache of its own."""
+"""Tests run on XLA's CPU plugin, unless the platform is set, from an empty cache of their own."""
 
 import os
 import shutil
@@ -8,7 +8,7 @@ import pytest
 
 from tests import known_failures
 
-os.environ["TORCH_PJRT_PLATFORM"] = "cpu"
+os.environ.setdefault("TORCH_PJRT_PLATFORM", "cpu")
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 _cache = None
 if "TORCH_PJRT_CACHE_DIR" not in os.environ:

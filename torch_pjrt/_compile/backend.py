@@ -1,5 +1,6 @@
 """torch.compile(backend="tpu"): AOTAutograd's graphs are recorded as eager ops are."""
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -19,10 +20,25 @@ def compile_graph(graph: GraphModule, inputs: Sequence[Any], **_: Any) -> Callab
     """Inductor's modes and options are accepted, and mean nothing here."""
     backend = aot_autograd(
         fw_compiler=_prepare,
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=_partition,
         keep_inference_input_mutations=True,
     )
     return backend(graph, inputs)
+
+
+def _partition(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
+    """The partitioner never saves one of several results, such as a layer norm's, at the end of a
+    checkpointed block, and would recompute all the blocks at once. A clone it does save."""
+    for node in joint.graph.find_nodes(op="call_function", target=operator.getitem):
+        block = node.meta.get("ac_graph_id")
+        later = [user for user in node.users if user.meta.get("ac_graph_id", block) != block]
+        if block is not None and later and isinstance(node.meta.get("val"), torch.Tensor):
+            with joint.graph.inserting_before(min(later)):
+                copy = joint.graph.call_function(aten.clone.default, (node,))
+            copy.meta = dict(node.meta)
+            for user in later:
+                user.replace_input_with(node, copy)
+    return min_cut_rematerialization_partition(joint, *args, **kwargs)
 
 
 def _calls(module: GraphModule) -> Iterator[Node]:

@@ -50,8 +50,10 @@ def parse(name: str, schema: str) -> torch.FunctionSchema:
     parsed = torch._C.parse_schema(name + schema)
     if parsed.is_mutable or {str(result.type) for result in parsed.returns} != {"Tensor"}:
         raise ValueError(f"{name}: a kernel returns tensors and changes none, got {schema!r}")
-    if any(argument.kwarg_only for argument in parsed.arguments):
-        raise ValueError(f"{name}: a kernel has no keyword-only arguments, got {schema!r}")
+    if any(a.kwarg_only or re.match(r"List.*Tensor", str(a.type)) for a in parsed.arguments):
+        raise ValueError(
+            f"{name}: a kernel takes no keyword-only argument or tensor list, got {schema!r}"
+        )
     return parsed
 
 

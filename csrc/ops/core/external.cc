@@ -4,7 +4,6 @@ namespace torch_pjrt::ops {
 namespace {
 
 Specification specify(const Arg& arg, bool is_bool) {
-  check(arg.kind != Arg::kList, "a kernel cannot take the list ", arg.name);
   if (!arg.defined()) return {};
   if (arg.is_tensor()) return arg.type;
   if (is_bool) return arg.boolean();
@@ -25,9 +24,12 @@ Lowering external_lowering(Provider provider, std::vector<bool> is_bool) {
   return [provider = std::move(provider), is_bool = std::move(is_bool)](const Call& c) -> Results {
     std::vector<Specification> specifications;
     Values operands;
-    for (const Arg& arg : c.args) {
-      specifications.push_back(specify(arg, is_bool.at(specifications.size())));
-      if (arg.is_tensor()) operands.push_back(arg.value());
+    for (size_t i = 0; i < c.args.size(); ++i) {
+      const Arg& given = c.args[i];
+      for (const Arg& arg : given.kind == Arg::kList ? given.list() : std::vector{given}) {
+        specifications.push_back(specify(arg, is_bool.at(i)));
+        if (arg.is_tensor()) operands.push_back(arg.value());
+      }
     }
     const std::optional<Module> module = provider(target_family(), specifications);
     if (!module) fail("the kernel gave no StableHLO");

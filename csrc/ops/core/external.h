@@ -21,7 +21,8 @@ using Provider =
     std::function<std::optional<Module>(runtime::Family, const std::vector<Specification>&)>;
 
 Values call_module(const Module& module, const Values& operands);
-// Passes an op's tensors to the module. `is_bool` tells a bool argument from a list of one.
+// Passes an op's tensors to the module, with lists of them spread out. `is_bool` tells a bool
+// argument from a list of one.
 Lowering external_lowering(Provider provider, std::vector<bool> is_bool);
 
 // Gives a kernel for attention. It may be empty.
