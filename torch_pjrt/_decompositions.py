@@ -18,7 +18,9 @@ _CONVOLUTIONS = """
 
 def _convolution(op: torch._ops.OpOverload, *args: Any) -> Tensor:
     schema = op._schema.arguments
-    given = {a.name: args[i] if i < len(args) else a.default_value for i, a in enumerate(schema)}
+    given: dict[str, Any] = {
+        a.name: args[i] if i < len(args) else a.default_value for i, a in enumerate(schema)
+    }
     x, weight = given["self"], given["weight"]
     is_batch = x.dim() == weight.dim()
     y: Tensor = aten.convolution(

@@ -161,10 +161,15 @@ runtime::CellPtr Programs::supply(Value& value, const hlo::Type& logical, const 
   if (wanted == logical || value.padding) return value.cell;
   if (!value.is_upload) return refit(value.cell, logical, wanted);
   // A batch of a new length must compile nothing, so the host pads it.
-  std::vector<std::byte> compact(value.bytes), spread(wanted.bytes());
-  value.cell->buffer.download(compact.data(), compact.size());
-  Padding::between(logical, wanted)->add(compact.data(), spread.data());
-  return launcher_.upload(spread.data(), wanted);
+  try {
+    std::vector<std::byte> compact(value.bytes), spread(wanted.bytes());
+    value.cell->buffer.download(compact.data(), compact.size());
+    Padding::between(logical, wanted)->add(compact.data(), spread.data());
+    return launcher_.upload(spread.data(), wanted);
+  } catch (const std::exception&) {
+    // A flush cannot stop halfway, so the launch reports it.
+    return std::make_shared<runtime::Cell>(pjrt::Buffer(), std::current_exception());
+  }
 }
 
 runtime::CellPtr Programs::refit(runtime::CellPtr cell, const hlo::Type& from,

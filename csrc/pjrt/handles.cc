@@ -1,5 +1,7 @@
 #include "pjrt/handles.h"
 
+#include <iomanip>
+
 #include <numeric>
 
 namespace torch_pjrt::pjrt {
@@ -100,7 +102,8 @@ std::string Executable::figures() const {
   plugin().call(&PJRT_Api::PJRT_Executable_GetCostAnalysis, costs);
   for (const PJRT_NamedValue& cost : std::span(costs.properties, costs.num_properties)) {
     if (cost.type != PJRT_NamedValue_kFloat) continue;
-    lines += str(std::string_view(cost.name, cost.name_size), "=", cost.float_value, "\n");
+    lines += str(std::string_view(cost.name, cost.name_size), "=", std::setprecision(9),
+                 cost.float_value, "\n");
   }
 
   // The first call gives the size.

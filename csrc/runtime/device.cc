@@ -50,6 +50,8 @@ void Device::download(const Cell& cell, void* destination, size_t bytes) {
 void Device::launch(Launch launch) {
   ++counters.launches;
   enqueue([this, launch = std::move(launch)]() mutable { issue(launch); });
+  const std::scoped_lock lock(mutex_);
+  last_launch_ = submitted_;
 }
 
 std::shared_future<Device::Time> Device::mark() {
@@ -79,7 +81,7 @@ void Device::raise_unreported() {
 }
 
 bool Device::is_idle() {
-  if (const std::scoped_lock lock(mutex_); issued_ < submitted_) return false;
+  if (const std::scoped_lock lock(mutex_); issued_ < last_launch_) return false;
   const std::unique_lock lock(running_mutex_, std::try_to_lock);
   return lock && std::ranges::all_of(running_, &pjrt::Event::is_ready, &Running::done);
 }

@@ -60,6 +60,7 @@ class Device final : public Launcher {
   std::deque<std::function<void()>> queue_;
   uint64_t submitted_ = 0;
   uint64_t issued_ = 0;
+  uint64_t last_launch_ = 0;  // Marks after it are not work.
   bool has_thread_ = false;
   std::exception_ptr error_;
 

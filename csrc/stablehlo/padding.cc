@@ -3,13 +3,12 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/error.h"
 #include "stablehlo/elementwise.h"
 #include "stablehlo/shape.h"
 
 namespace torch_pjrt::hlo {
 namespace {
-
-struct Refusal {};
 
 class Replayer {
  public:
@@ -98,7 +97,7 @@ std::optional<PaddedText> replay_padded(const Tape& tape, const Variable* variab
   if (!tape.replayable) return std::nullopt;
   try {
     return Replayer(tape, variables, added).run();
-  } catch (const Refusal&) {
+  } catch (const Error&) {  // From `refuse`, or from padded sizes that do not agree.
     return std::nullopt;
   }
 }
@@ -163,6 +162,6 @@ Values Replay::values() const {
   return all;
 }
 
-void Replay::refuse() { throw Refusal{}; }
+void Replay::refuse() { fail("the op cannot take padding"); }
 
 }  // namespace torch_pjrt::hlo

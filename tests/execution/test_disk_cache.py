@@ -15,7 +15,8 @@ WORK = """
 
 
 def run(folder, programs=1, **env):
-    return run_for_json(WORK, programs, env={"TORCH_PJRT_CACHE_DIR": folder, **env})
+    env |= {"TORCH_PJRT_CACHE_DIR": folder, "TORCH_PJRT_PADDING": 0}
+    return run_for_json(WORK, programs, env=env)
 
 
 def test_the_cache_stays_within_its_size_and_spares_other_files(tmp_path):

@@ -50,6 +50,7 @@ def test_a_training_loop_settles_by_its_third_step(options):
     assert programs_so_far() == settled
 
     levels = []
+    live_bytes()  # Collects what earlier tests left.
     for _ in range(2):
         torch.tpu.reset_peak_memory_stats()
         for _ in range(4):
@@ -103,19 +104,18 @@ def test_an_endless_loop_is_started_and_settles(period):
     generator = torch.Generator().manual_seed(period)
     body = torch.randint(3, (period,), generator=generator).tolist()
 
-    def run(x, ops):
+    def run(held, ops):
         for _ in range(ops // period):
             for choice in body:
-                x = (torch.neg, torch.abs, torch.floor)[choice](x)
-        return x
+                held[0] = (torch.neg, torch.abs, torch.floor)[choice](held[0])
+        return held
 
-    x = run(sample(2).to(DEVICE), 7_000)
-    x = run(x, 7_000)  # Its argument stays alive, as it will below.
+    held = run([sample(2).to(DEVICE)], 14_000)
     settled, launches = programs_so_far(), torch.tpu.counters()["launches"]
-    x = run(x, 14_000)
+    run(held, 14_000)
     assert programs_so_far() == settled
     assert torch.tpu.counters()["launches"] > launches
-    assert_close(x, run(sample(2), 2 * period))
+    assert_close(held, run([sample(2)], 2 * period))
 
 
 def test_launch_blocking_raises_at_the_op():

@@ -8,9 +8,9 @@ from torch_pjrt import _device
 
 
 class TpuInterface(DeviceInterface):
-    device = _device.device  # type: ignore[assignment]
-    Event = _device.Event  # type: ignore[assignment]
-    Stream = _device.Stream  # type: ignore[assignment]
+    device = _device.device
+    Event = _device.Event
+    Stream = _device.Stream
 
     class Worker:
         set_device = staticmethod(_device.set_device)
