@@ -35,6 +35,7 @@ means that it raises the CPU's exception type.
 | `errors` | OpInfo's error inputs, up to the next synchronisation. |
 | `modules` | ModuleInfo. Outputs, gradients and buffers on up to 10 samples. |
 | `optimizers` | OptimizerInfo. Parameters and state after 3 steps, in every configuration and implementation. |
+| `padding` | OpInfo in float32, with gradients, one sample at a time, so that later samples are padded. |
 | `target` | One sample an entry, with gradients in float32, under `TORCH_PJRT_CHECK_TARGET={target}`. |
 
 - **Left out:** sparse-only and CUDA-only entries, and samples that the CPU rejects.

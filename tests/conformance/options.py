@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-SUITES = ("ops", "foreach", "errors", "modules", "optimizers", "target")
+SUITES = ("ops", "foreach", "errors", "modules", "optimizers", "padding", "target")
 VARIANTS = 2
 
 USAGE = """
@@ -20,6 +20,7 @@ suites:
   errors        OpInfo's error inputs raise the CPU's exception type
   modules       ModuleInfo: outputs, gradients and buffers
   optimizers    OptimizerInfo: parameters and state
+  padding       OpInfo one sample at a time, so that sizes are seen to vary
   target        one sample of each OpInfo entry compiles for a v6e
 
 Results that are not unique and wider tolerances are in tests/conformance/special_cases.py,

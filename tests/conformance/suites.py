@@ -35,6 +35,7 @@ SUITES = {
     "errors": Suite({name: op for name, op in operators.OPS.items() if op.error_inputs_func}),
     "modules": Suite(modules.MODULES),
     "optimizers": Suite(optimizers.OPTIMIZERS),
+    "padding": Suite(operators.OPS),
     "target": Suite(operators.OPS, ("float32", "bfloat16", "int64")),
 }
 
@@ -58,6 +59,8 @@ def _sampled(job: Job, options: Options) -> list[Job]:
     job = dataclasses.replace(job, gradients=main or options.gradients)
     if job.suite == "target":
         return [dataclasses.replace(job, stop=options.samples or 1)]
+    if job.suite == "padding":
+        return [dataclasses.replace(job, stop=options.samples or 10, quick=True)]
     count = options.samples or (sys.maxsize if job.suite == "optimizers" else 10 if main else 3)
     job = dataclasses.replace(job, stop=count, variants=options.variants)
     if options.compile != "mixed" or not main:
@@ -95,6 +98,10 @@ def _check(job: Job) -> tuple[int, list[Failure]]:
         return operators.check_errors(job)
     source = {"modules": modules, "optimizers": optimizers}.get(job.suite, operators)
     trials = source.trials(job)
+    if job.suite == "padding":
+        # One at a time, their sizes are seen to vary. Padding starts with the third.
+        trials = trials if len(trials) > 2 else []
+        return len(trials), [f for trial in trials for f in check([trial], Place(job.device))]
     return len(trials), check(trials, Place(job.device)) if trials else []
 
 

@@ -22,8 +22,10 @@ def test_training_matches_cpu(name: str) -> None:
     assert_trains_as_on_cpu(ARCHITECTURES[name]())
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize(
+    "name",
+    [n if n == "mixtral" else pytest.param(n, marks=pytest.mark.slow) for n in ARCHITECTURES],
+)
 def test_compiled_steps_match_cpu(name: str) -> None:
     torch.manual_seed(0)
     assert_trains_as_on_cpu(ARCHITECTURES[name](), compiles=True)

@@ -11,6 +11,7 @@ from torch_pjrt._imports import when_imported
 def install() -> None:
     _redirect_inductor()
     when_imported("torch._dynamo.device_interface", _replace_interface)
+    when_imported("torch._dynamo", _add_shapes)
     when_imported("torch.nn.attention.flex_attention", _admit_to_flex_attention)
 
 
@@ -42,6 +43,12 @@ def _replace_interface(module: Any) -> None:
 
     module.TpuInterface = TpuInterface
     module.register_interface_for_device("tpu", TpuInterface)
+
+
+def _add_shapes(_: Any) -> None:
+    from torch_pjrt._compile import shapes
+
+    shapes.register()
 
 
 def _admit_to_flex_attention(module: Any) -> None:
