@@ -46,6 +46,11 @@ def assert_trains_as_on_cpu(example: Example, compiles: bool = False) -> None:
     assert actual["loss"].device.type == "tpu"
     actual = tree_map_only(torch.Tensor, torch.Tensor.cpu, actual)
 
+    if compiles:
+        # On any device, AOTAutograd gives zeros to a weight that only an unused output depends on.
+        for name in actual["gradients"].keys() - expected["gradients"].keys():
+            assert not actual["gradients"].pop(name).any()
+
     torch.testing.assert_close(actual["loss"], expected["loss"], rtol=1e-5, atol=1e-6)
     torch.testing.assert_close(actual["buffers"], expected["buffers"])
     _assert_gradients_close(actual["gradients"], expected["gradients"])
