@@ -65,7 +65,7 @@ void Compiler::work() {
 
 Compiled Compiler::build(const Source& source, int device_id) {
   Compiled compiled;
-  compiled.executable = load_or_compile(source, device_id);
+  compiled.executable = load_or_compile(source, compile_options(platform_.family, device_id));
   compiled.temporary_bytes = compiled.executable.executable().temporary_bytes();
   try {
     check_targets(source);
@@ -75,10 +75,9 @@ Compiled Compiler::build(const Source& source, int device_id) {
   return compiled;
 }
 
-pjrt::LoadedExecutable Compiler::load_or_compile(const Source& source, int device_id) {
+pjrt::LoadedExecutable Compiler::load_or_compile(const Source& source, const std::string& options) {
   const pjrt::Client& client = platform_.client;
   const std::string text = source.text(Flavor::kPlatform);
-  const std::string options = compile_options(platform_.family, device_id, text);
   const std::string key = platform_.identity + options + text;
   pjrt::LoadedExecutable executable;
   try {

@@ -50,7 +50,7 @@ class Compiler {
  private:
   void work();
   Compiled build(const Source& source, int device_id);
-  pjrt::LoadedExecutable load_or_compile(const Source& source, int device_id);
+  pjrt::LoadedExecutable load_or_compile(const Source& source, const std::string& options);
   void check_targets(const Source& source);
 
   const Platform& platform_;

@@ -64,17 +64,11 @@ Platform::Platform(const Settings& settings)
   }
 }
 
-std::string compile_options(Family family, int device_id, std::string_view text) {
+std::string compile_options(Family family, int device_id) {
   // Excess precision would make rounding depend on where work is cut.
   std::vector<pjrt::Option> overrides{{"xla_allow_excess_precision", false}};
-  if (family == Family::kCpu) {
-    overrides.push_back({"xla_cpu_enable_fast_min_max", false});  // The fast form drops NaN.
-    overrides.push_back({"xla_cpu_prefer_vector_width", int64_t{512}});
-    // The older emitters compile a fifth faster and run no slower, but make a scatter a slow loop.
-    if (text.find("stablehlo.scatter") == std::string_view::npos) {
-      overrides.push_back({"xla_cpu_use_fusion_emitters", false});
-    }
-  }
+  // The fast form drops NaN.
+  if (family == Family::kCpu) overrides.push_back({"xla_cpu_enable_fast_min_max", false});
   return pjrt::compile_options(device_id, overrides);
 }
 
