@@ -53,14 +53,18 @@ target_compile_options(lowerings PRIVATE -O0)
 add_layer(backend backend/*.cc)
 target_include_directories(backend SYSTEM PUBLIC "${TORCH_ROOT}/include")
 target_compile_definitions(backend PRIVATE AT_PER_OPERATOR_HEADERS)  # Far fewer headers to read.
+# It only strings other ops together, and c10d's headers are slow to optimise.
+add_layer(distributed distributed/*.cc)
+target_link_libraries(distributed PRIVATE backend)
+target_compile_options(distributed PRIVATE -O0)
 
 file(GLOB bindings CONFIGURE_DEPENDS csrc/python/*.cc)
 Python_add_library(_C MODULE WITH_SOABI ${bindings})
 # Optimised objects come first, so that the linker keeps their copy of a shared template. PyTorch's
 # libraries need no search path: `import torch` has loaded them.
 target_link_directories(_C PRIVATE "${TORCH_ROOT}/lib")
-target_link_libraries(_C PRIVATE backend core pjrt lowerings c10 torch_cpu torch_python
-                                 Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(_C PRIVATE backend core pjrt lowerings distributed c10 torch_cpu
+                                 torch_python Threads::Threads ${CMAKE_DL_LIBS})
 set_target_properties(_C PROPERTIES SKIP_BUILD_RPATH ON)
 
 add_executable(_target_compiler csrc/runtime/target_compiler_main.cc)

@@ -1,11 +1,11 @@
 # Each target sets up all that it needs, in .venv and build.
 PYTHON ?= python3
 BIN := .venv/bin
-CXX_FILES := $(shell find csrc -name '*.cc' -o -name '*.h')
+CXX_FILES := $(shell find csrc tests -name '*.cc' -o -name '*.h')
 # clang-tidy reads the C++ that differs from this commit; `make tidy` reads it all.
 TIDY_BASE ?= HEAD~1
 
-.PHONY: demo test test-slow lint tidy format conformance bench costs build clean
+.PHONY: demo test test-slow lint tidy format conformance bench bench-ddp costs build clean
 
 demo: build
 	$(BIN)/python examples/fine_tune.py
@@ -21,6 +21,9 @@ conformance: build
 
 bench: build
 	$(BIN)/python -m benchmarks $(if $(XLA_PYTHON),--xla-python "$(XLA_PYTHON)") $(ARGS)
+
+bench-ddp: build
+	GLOO_SOCKET_IFNAME=lo $(BIN)/torchrun --master-addr 127.0.0.1 --nproc-per-node 2 -m benchmarks.ddp
 
 costs: build
 	$(BIN)/python -m benchmarks.tpu_costs $(ARGS)

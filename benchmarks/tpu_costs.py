@@ -17,8 +17,8 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
-from torch_pjrt import _C, _platform
-from torch_pjrt._settings import read_settings
+from torch_pjrt import _C
+from torch_pjrt._device import _state
 
 LLAMA = {
     "vocab_size": 32000,
@@ -40,18 +40,9 @@ class Figures:
     temporary_bytes: int
 
 
-def open_dry_run(target: str) -> None:
-    """Opens the device so that it runs nothing, and keeps each launch's text."""
-    os.environ["TORCH_PJRT_CHECK_TARGET"] = target
-    settings = read_settings(_platform.find_platform())
-    settings.dry_run = True
-    _C.open(settings)
-    torch.get_device_module("tpu").init()
-
-
 @functools.cache
 def figures_of(text: str) -> Figures:
-    lines, _, program = _C.target_figures(text).partition(b"\n\n")
+    lines, _, program = _C.target_figures(text, []).partition(b"\n\n")
     named = {k: float(v) for k, _, v in (s.rpartition("=") for s in lines.decode().splitlines())}
     cycles = [int(n) for n in re.findall(rb'"estimated_cycles":"(\d+)"', program)]
     return Figures(
@@ -77,11 +68,12 @@ def torch_launches(is_compiled: bool) -> list[tuple[str, int]]:
         optimizer.step()
         optimizer.zero_grad()
         launches = _C.take_dry_launches()
-    return launches
+    return [(text, live_bytes) for text, _, live_bytes in launches]
 
 
 def measure(contender: str, target: str) -> dict[str, float]:
-    open_dry_run(target)
+    os.environ["TORCH_PJRT_CHECK_TARGET"] = target
+    _state.init_dry_run()
     if contender == "jax":
         from benchmarks import jax_llama
 

@@ -49,12 +49,16 @@ def mlp(device: str, compiles: bool) -> Step:
 
 def gpt(device: str, compiles: bool) -> Step:
     """Trains a four-layer GPT-2, with dropout, on 8 x 128 tokens."""
+    return gpt_in(lambda model: _forward(model, compiles), device)
+
+
+def gpt_in(wrap: Callable[[nn.Module], Any], device: str) -> Step:
     config = transformers.GPT2Config(
         vocab_size=4096, n_positions=128, n_embd=256, n_layer=4, n_head=4, use_cache=False
     )
     model = transformers.GPT2LMHeadModel(config).to(device)
     tokens = torch.randint(4096, (8, 128)).to(device)
-    forward = _forward(model, compiles)
+    forward = wrap(model)
     return _train(model, lambda: forward(input_ids=tokens, labels=tokens).loss)
 
 

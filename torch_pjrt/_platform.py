@@ -6,11 +6,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from torch_pjrt import _environment
+from torch_pjrt._distributed import job
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 
 _GOOGLE = "0x1ae0"
-_TPU_DEVICE_IDS = {"0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}  # v4, v5p, v5e, v6e, 7x
+_GENERATIONS = {
+    "0x005e": "v4",
+    "0x0062": "v5p",
+    "0x0063": "v5e",
+    "0x006f": "v6e",
+    "0x0076": "tpu7x",
+}
 _MOST_DEVICES = 127  # PyTorch's device index is an int8.
 
 
@@ -21,16 +28,30 @@ class Platform:
 
 
 def count_chips() -> int:
-    return sum(map(_is_tpu, PCI_DEVICES.glob("*")))
+    return len(_chips())
 
 
-def _is_tpu(device: Path) -> bool:
+def generation() -> str:
+    return _chips()[0]
+
+
+def _chips() -> list[str]:
+    return list(filter(None, map(_generation_of, PCI_DEVICES.glob("*"))))
+
+
+def _generation_of(device: Path) -> str | None:
     try:
-        return (device / "vendor").read_text().strip() == _GOOGLE and (
-            (device / "device").read_text().strip() in _TPU_DEVICE_IDS
-        )
+        if (device / "vendor").read_text().strip() != _GOOGLE:
+            return None
+        return _GENERATIONS.get((device / "device").read_text().strip())
     except OSError:
-        return False
+        return None
+
+
+def visible_chips() -> list[str]:
+    if visible := _environment.text("TPU_VISIBLE_CHIPS"):
+        return [chip.strip() for chip in visible.split(",")]
+    return list(map(str, range(count_chips())))
 
 
 def _chosen() -> str:
@@ -42,6 +63,11 @@ def _chosen() -> str:
 
 def wants_chips() -> bool:
     return _chosen() == "tpu" and count_chips() > 0
+
+
+def spans_processes() -> bool:
+    """Whether the plugin can run a collective across a job's ranks."""
+    return _chosen() in ("tpu", "cuda")
 
 
 def find_platform() -> Platform:
@@ -98,17 +124,28 @@ def _library(path: Path, source: str) -> Path:
     return path
 
 
-def device_count() -> int:
-    default = 1
-    if _chosen() == "tpu":
-        visible = _environment.text("TPU_VISIBLE_CHIPS")
-        default = max(len(visible.split(",")) if visible else count_chips(), 1)
-    return _environment.integer("TORCH_PJRT_DEVICE_COUNT", default, 1, _MOST_DEVICES)
+def chip_count() -> int:
+    """The chips or GPUs that this process may use."""
+    if _chosen() == "cuda":
+        import torch
+
+        return torch.cuda.device_count()
+    return len(visible_chips()) if _chosen() == "tpu" else 0
 
 
-def registered_device_count() -> int:
+def devices() -> tuple[int, int]:
+    """How many devices there are, and which is current at first."""
+    own = job.current()
+    least = own.local_size if own else 1
+    if least > _MOST_DEVICES:
+        raise RuntimeError(f"a host may run at most {_MOST_DEVICES} ranks, got {least}")
+    count = _environment.integer("TORCH_PJRT_DEVICE_COUNT", chip_count() or 1, 1, _MOST_DEVICES)
+    return max(count, least), own.local_rank if own else 0
+
+
+def registered_devices() -> tuple[int, int]:
     """A bad setting is reported at first use, and not by `import torch`."""
     try:
-        return device_count()
+        return devices()
     except RuntimeError:
-        return 1
+        return 1, 0

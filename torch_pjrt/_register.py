@@ -39,12 +39,16 @@ def register() -> None:
     if not _platform.count_chips():
         # Else libtpu, whoever loads it, keeps calling the cloud metadata address.
         os.environ["TPU_SKIP_MDS_QUERY"] = "1"
-    _C.set_device_count(_platform.registered_device_count())
+    _C.set_devices(*_platform.registered_devices())
     torch.utils.rename_privateuse1_backend("tpu")
     torch._register_device_module("tpu", _device)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     torch.set_autocast_dtype("tpu", torch.bfloat16)
     _compile.install()
+    if torch.distributed.is_available():
+        from torch_pjrt._distributed import group
+
+        group.install()
     atexit.register(_shut_down)
 
 

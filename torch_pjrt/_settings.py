@@ -8,10 +8,13 @@ from torch_pjrt._targets import parse_target
 
 
 def read_settings(platform: _platform.Platform) -> _C.Settings:
-    _platform.device_count()  # Raises for a bad count, which registering passed over.
+    _platform.devices()  # Raises for a bad count, which registering passed over.
     settings = _C.Settings()
     settings.platform = platform.name
     settings.plugin_path = os.fsencode(platform.plugin)
+    if platform.name == "cuda":
+        # By default the plugin takes three quarters of the GPU at once.
+        settings.add_client_option("preallocate", False)
     settings.launch_blocking = _environment.flag("TORCH_PJRT_LAUNCH_BLOCKING")
     settings.padding = _environment.flag("TORCH_PJRT_PADDING", default=True)
     fallback = _environment.choice("TORCH_PJRT_FALLBACK", ("warn", "error"))

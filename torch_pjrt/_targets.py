@@ -54,7 +54,7 @@ def parse_target(name: str) -> Target:
         chips = math.prod(grid)
     else:
         chips = math.ceil(int(match[2]) / facts.units_per_chip)
-        grid = _squarest_grid(min(chips, _MOST_CHIPS), facts.axes)
+        grid = usual_grid(generation, min(chips, _MOST_CHIPS))
     if len(grid) != facts.axes or math.prod(grid) != chips or chips < facts.least_chips:
         raise RuntimeError(
             f"no TPU target {name!r}: a {generation} slice has {facts.axes} axes and at least "
@@ -65,7 +65,9 @@ def parse_target(name: str) -> Target:
     return Target(name, generation, grid)
 
 
-def _squarest_grid(chips: int, axes: int) -> tuple[int, ...]:
+def usual_grid(generation: str, chips: int) -> tuple[int, ...]:
+    """The squarest grid of a power of two of chips."""
+    axes = _GENERATIONS[generation].axes
     grid = [1] * axes
     for doubling in range(chips.bit_length() - 1):
         # A host's 2x2 comes first; after that, the last of the shortest axes grows.

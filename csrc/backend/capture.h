@@ -68,7 +68,7 @@ class GraphRun final : public Recording::Observer {
   void appended(const ops::Lowered& lowered, ops::Numbers numbers,
                 const graph::Node& node) override;
   void succeeded(const graph::ValuePtr& old, const graph::ValuePtr& next) override;
-  void downloaded() override { capture_ = nullptr; }
+  void interrupted() override { capture_ = nullptr; }
 
   int32_t number(const graph::ValuePtr& value);
   int32_t number_or_keep(const graph::ValuePtr& value);

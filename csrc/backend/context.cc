@@ -12,6 +12,7 @@ namespace {
 std::atomic<Context*> opened;
 std::atomic<bool> forked;
 std::atomic<int> devices{1};
+std::atomic<c10::DeviceIndex> default_device;
 
 hlo::DType default_dtype() { return stored_dtype(c10::get_default_dtype_as_scalartype()); }
 
@@ -46,7 +47,10 @@ Context::Context(runtime::Settings chosen)
     queues.emplace_back(settings, platform, compiler, i);
 }
 
-void set_device_count(int count) { devices = count; }
+void set_devices(int count, c10::DeviceIndex first_current) {
+  devices = count;
+  current_device() = default_device = first_current;
+}
 
 c10::DeviceIndex device_count() { return static_cast<c10::DeviceIndex>(devices); }
 
@@ -68,6 +72,10 @@ std::vector<std::string> shut_down() {
   if (!is_open()) return errors;
   for (Queue& queue : context().queues) {
     try {
+      // Other ranks may be waiting for these.
+      if (const std::scoped_lock lock(queue.mutex); queue.recorder.first_collective() != nullptr) {
+        queue.recorder.flush();
+      }
       queue.device.synchronize();
     } catch (const Error& error) {
       errors.emplace_back(error.what());
@@ -89,7 +97,7 @@ Context& context() {
 Queue& queue_of(c10::DeviceIndex index) { return context().queues[checked_index(index)]; }
 
 c10::DeviceIndex& current_device() {
-  thread_local c10::DeviceIndex index = 0;
+  thread_local c10::DeviceIndex index = default_device;
   return index;
 }
 

@@ -49,7 +49,7 @@ struct PythonHooks {
 inline PythonHooks python_hooks;
 
 // The autograd engine asks for the count before any plugin is open.
-void set_device_count(int count);
+void set_devices(int count, c10::DeviceIndex first_current);
 c10::DeviceIndex device_count();
 
 void open(runtime::Settings settings);

@@ -88,6 +88,31 @@ void copy_through_host(const Tensor& self, const Tensor& source) {
   upload(self, host);
 }
 
+// Chip to chip, without waiting for either. False for a value that the host must trim.
+bool copy_across(const Tensor& self, const Tensor& source) {
+  Queue &from = queue_of(source.device().index()), &to = queue_of(self.device().index());
+  if (from.device.info().id == to.device.info().id || context().settings.dry_run ||
+      self.scalar_type() != source.scalar_type() || self.sizes() != source.sizes()) {
+    return false;
+  }
+  graph::ValuePtr value;  // Holding it keeps its buffer from being donated.
+  runtime::CellPtr cell;
+  {
+    Recording recording(from, current_phase());
+    value = recording.read(Window(source));
+    recording.recorder().flush();
+    if (value->padding) return false;
+    cell = value->cell;
+  }
+  from.device.drain();
+  cell = to.device.copy(*cell);
+  const Window window(self);
+  Recording recording(to, current_phase());
+  recording.write(window,
+                  recording.recorder().adopt(std::move(cell), {window.dtype, self.sizes().vec()}));
+  return true;
+}
+
 void copy_within(const Tensor& self, const Tensor& source) {
   at::assert_no_partial_overlap(self, source);
   if (self.scalar_type() == source.scalar_type()) {
@@ -123,8 +148,8 @@ Tensor& copy(Tensor& self, const Tensor& source, bool /*non_blocking*/) {
   guarded([&] {
     if (!source.is_privateuseone()) return upload(self, source);
     if (!self.is_privateuseone()) return fetch(self, source);
-    if (self.device() != source.device()) return copy_through_host(self, source);
-    copy_within(self, source);
+    if (self.device() == source.device()) return copy_within(self, source);
+    if (!copy_across(self, source)) copy_through_host(self, source);
   });
   return self;
 }

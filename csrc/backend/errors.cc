@@ -18,6 +18,8 @@ void raise_in_torch(const Error& error) {
       C10_THROW_ERROR(LinAlgError, error.what());
     case ErrorKind::kOutOfMemory:
       C10_THROW_ERROR(OutOfMemoryError, error.what());
+    case ErrorKind::kDistributed:
+      C10_THROW_ERROR(DistBackendError, error.what());
     default:
       C10_THROW_ERROR(Error, error.what());
   }

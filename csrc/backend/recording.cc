@@ -120,7 +120,8 @@ graph::ValuePtr Recording::read(const Window& window) {
 
 void Recording::write(const Window& window, graph::ValuePtr value, const ops::LayoutPtr& layout) {
   Slot& slot = *window.slot;
-  const int64_t written = slot.value ? std::min(slot.value->bytes, slot.bytes) : 0;
+  // The first piece of an empty storage is written as any other, so that ranks record alike.
+  const int64_t written = slot.value ? std::min(slot.value->bytes, slot.bytes) : slot.bytes;
   if (!is_plain_prefix(window) || value->bytes < written || value->bytes > slot.bytes) {
     return assign(slot, through_view(window, std::move(value)));
   }
@@ -137,6 +138,12 @@ std::span<const graph::ValuePtr> Recording::append(const ops::Lowered& lowered,
       recorder().append(lowered.fragment, std::move(inputs), lowered.operand_bits(numbers), site);
   if (observer != nullptr) observer->appended(lowered, numbers, node);
   return node.outputs();
+}
+
+graph::ValuePtr Recording::append_collective(graph::FragmentPtr fragment, graph::ValuePtr operand,
+                                             runtime::GroupCallPtr call) {
+  if (observer != nullptr) observer->interrupted();
+  return recorder().append_collective(std::move(fragment), std::move(operand), std::move(call));
 }
 
 Recording::Laid Recording::through_view(const Window& window, graph::ValuePtr update) {
@@ -197,7 +204,7 @@ void Recording::assign(Slot& slot, Laid laid) {
 }
 
 void download(Queue& queue, const graph::ValuePtr& value, void* destination) {
-  if (observer != nullptr) observer->downloaded();
+  if (observer != nullptr) observer->interrupted();
   std::unique_lock lock(queue.mutex);
   queue.recorder.flush();
   const runtime::CellPtr cell = value->cell;

@@ -47,7 +47,8 @@ class Recording {
     virtual void appended(const ops::Lowered& lowered, ops::Numbers numbers,
                           const graph::Node& node) = 0;
     virtual void succeeded(const graph::ValuePtr& old, const graph::ValuePtr& next) = 0;
-    virtual void downloaded() = 0;
+    // For what cannot be done again by appending the same fragments.
+    virtual void interrupted() = 0;
 
    private:
     Observer* outer_;
@@ -63,6 +64,9 @@ class Recording {
   std::span<const graph::ValuePtr> append(const ops::Lowered& lowered,
                                           std::vector<graph::ValuePtr> inputs, ops::Numbers numbers,
                                           graph::CallSite site = graph::kUnknownSite);
+
+  graph::ValuePtr append_collective(graph::FragmentPtr fragment, graph::ValuePtr operand,
+                                    runtime::GroupCallPtr call);
 
   graph::Recorder& recorder() { return queue_.recorder; }
 

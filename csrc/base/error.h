@@ -18,6 +18,7 @@ enum class ErrorKind : uint8_t {
   kNotImplemented,
   kLinAlg,
   kOutOfMemory,
+  kDistributed,
 };
 
 class Error : public std::runtime_error {

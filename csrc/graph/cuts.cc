@@ -42,6 +42,14 @@ void collect_runs(const Key& hashes, int begin, int end, std::vector<Run>& runs)
   collect_runs(hashes, run.end(), end, runs);
 }
 
+// The same repeats, begun where an op wishes. That leaves part of one before them and part after.
+Run turned(Run run, const std::vector<Wish>& wishes) {
+  const auto first = wishes.begin() + run.start;
+  const auto wish = std::ranges::max_element(first, first + run.period, {}, &Wish::strength);
+  const int turn = static_cast<int>(wish - first + (wish->is_after ? 1 : 0)) % run.period;
+  return turn == 0 ? run : Run{run.start + turn, run.period, run.count - 1};
+}
+
 // A cut chosen by content falls in the same place each time round a loop; one by count does not.
 int least_rolling_hash(const Key& hashes, int begin, int end) {
   constexpr int kWindow = 8;
@@ -58,7 +66,7 @@ int least_rolling_hash(const Key& hashes, int begin, int end) {
 
 }  // namespace
 
-std::vector<int> find_cuts(const Key& hashes, bool more_follow) {
+std::vector<int> find_cuts(const Key& hashes, const std::vector<Wish>& wishes, bool more_follow) {
   const int size = static_cast<int>(hashes.size());
   std::vector<Run> runs;
   collect_runs(hashes, 0, size, runs);
@@ -70,11 +78,12 @@ std::vector<int> find_cuts(const Key& hashes, bool more_follow) {
       ends.push_back(least_rolling_hash(hashes, done() + kShortestIrregular, done() + longest));
     }
   };
-  for (const Run& run : runs) {
+  for (const Run& found : runs) {
+    const Run run = turned(found, wishes);
     cut_irregular_until(run.start, kMostPendingOps);
     if (run.start > done()) ends.push_back(run.start);
     // A run that may go on keeps two repeats back, so that it is recognised next time.
-    const bool open = more_follow && size - run.end() < run.period;
+    const bool open = more_follow && size - found.end() < run.period;
     for (int i = 1; i <= run.count - (open ? 2 : 0); ++i)
       ends.push_back(run.start + (i * run.period));
     if (open) return ends;

@@ -11,8 +11,14 @@ constexpr int kLongestRepeat = 512;
 // Work is started at this many pending ops even if nothing waits for it.
 constexpr int kMostPendingOps = 2048;
 
+// Where an op would like the cut between repeats. The highest wish in a repeat wins.
+struct Wish {
+  int strength = 0;
+  bool is_after = false;
+};
+
 // The end of each program. If more ops will follow, the last end is short of the whole, and what
 // remains is fewer than three of the longest repeats.
-std::vector<int> find_cuts(const Key& hashes, bool more_follow);
+std::vector<int> find_cuts(const Key& hashes, const std::vector<Wish>& wishes, bool more_follow);
 
 }  // namespace torch_pjrt::graph

@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "base/error.h"
+#include "stablehlo/collective.h"
 #include "stablehlo/tape.h"
 
 namespace torch_pjrt::graph {
@@ -29,10 +30,15 @@ struct Fragment {
   std::vector<hlo::DType> shared_operands;  // Of a padded fragment.
   std::vector<hlo::Type> results;
   std::vector<Check> checks;
+  bool is_collective = false;
+  std::vector<int> devices;         // That a collective spans; none if it goes through the host.
   uint64_t id = 0;                  // A hash of the texts.
   std::vector<hlo::TapePtr> tapes;  // One for each text.
 };
 
 using FragmentPtr = std::shared_ptr<const Fragment>;
+
+FragmentPtr collective_fragment(const hlo::Collective& collective, const hlo::Type& operand,
+                                int64_t ranks, std::vector<int> devices);
 
 }  // namespace torch_pjrt::graph

@@ -18,12 +18,15 @@ struct Node {
     return std::span(values).last(fragment->results.size());
   }
 
+  bool has_effects() const { return collective || !fragment->checks.empty(); }
+
   FragmentPtr fragment;
   std::vector<ValuePtr> values;
   std::vector<uint64_t> operands;  // Bit patterns.
   CallSite site = kUnknownSite;
   // An op's nodes (reading its views, itself, writing back) are never cut apart.
   uint64_t op_number = 0;
+  runtime::GroupCallPtr collective = nullptr;
 };
 
 // Numbers passes over values, across all recorders.

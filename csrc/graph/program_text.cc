@@ -1,5 +1,6 @@
 #include "graph/program_text.h"
 
+#include <algorithm>
 #include <bit>
 #include <map>
 #include <numeric>
@@ -74,6 +75,11 @@ Key ProgramText::key() const {
   for (const auto& [parameter, type] : misfits) key.push_back(hash_combine(type.hash(), parameter));
   for (DType dtype : shared_operands) key.push_back(static_cast<uint64_t>(dtype));
   return key;
+}
+
+std::vector<int> ProgramText::devices() const {
+  const auto first = std::ranges::find_if(fragments, &Fragment::is_collective);
+  return first == fragments.end() ? std::vector<int>() : (*first)->devices;
 }
 
 std::string ProgramText::text(runtime::Flavor flavor) const {

@@ -15,6 +15,7 @@ struct ProgramText final : runtime::Source {
   std::string text(runtime::Flavor flavor) const override;
   std::vector<Part> parts(runtime::Flavor flavor) const override;
   int64_t op_count() const override { return std::ssize(fragments); }
+  std::vector<int> devices() const override;
 
   // Equal keys mean equal texts.
   Key key() const;

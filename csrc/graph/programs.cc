@@ -3,12 +3,11 @@
 #include <algorithm>
 #include <utility>
 
+#include "graph/pieces.h"
 #include "stablehlo/padding.h"
 
 namespace torch_pjrt::graph {
 namespace {
-
-constexpr size_t kMostPrograms = 2048;
 
 runtime::CheckFailure check_failure(const Node& node, size_t index) {
   return [fragment = node.fragment, index, site = node.site](int64_t culprit) {
@@ -90,8 +89,9 @@ void Programs::launch(std::span<Node> nodes, uint64_t window) {
     for (size_t i = 0; i < node.fragment->checks.size(); ++i) {
       launch.checks.push_back(check_failure(node, i));
     }
+    if (node.collective) launch.collectives.push_back(node.collective);
   }
-  if (!wiring.kept.empty() || !launch.checks.empty())
+  if (!wiring.kept.empty() || !launch.checks.empty() || !launch.collectives.empty())
     start(nodes, wiring, window, std::move(launch));
   for (Node& node : nodes) node = {};
 }
@@ -149,7 +149,7 @@ void Programs::start(std::span<const Node> nodes, const Wiring& wiring, uint64_t
     result.make_real(launch.outputs.back(), memory);
   }
   launch.live_bytes = memory.stats().bytes.current;
-  launch.program = find_or_compile(std::move(source));
+  set_program(launch, std::move(source), cache_, false);
   launcher_.launch(std::move(launch));
 }
 
@@ -188,27 +188,12 @@ runtime::CellPtr Programs::refit(runtime::CellPtr cell, const hlo::Type& from,
   source.outputs = source.donors = {0};
 
   runtime::Launch launch;
-  launch.program = find_or_compile(std::move(source));
+  launch.program = cache_.find_or_compile(std::move(source));
   launch.inputs = {std::move(cell)};
   runtime::CellPtr result = launch.outputs.emplace_back(std::make_shared<runtime::Cell>());
   launch.live_bytes = launcher_.memory().stats().bytes.current + to.bytes();
   launcher_.launch(std::move(launch));
   return result;
-}
-
-runtime::Program Programs::find_or_compile(ProgramText source) {
-  const auto [entry, is_new] = entries_.try_emplace(source.key());
-  if (!is_new) {
-    ages_.splice(ages_.begin(), ages_, entry->second.age);
-    return entry->second.program;
-  }
-  entry->second = {launcher_.compile(std::make_shared<ProgramText>(std::move(source))),
-                   ages_.insert(ages_.begin(), &entry->first)};
-  if (entries_.size() > kMostPrograms) {
-    entries_.erase(entries_.find(*ages_.back()));
-    ages_.pop_back();
-  }
-  return entry->second.program;
 }
 
 }  // namespace torch_pjrt::graph

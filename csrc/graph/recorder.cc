@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <numeric>
 
-#include "graph/cuts.h"
-
 namespace torch_pjrt::graph {
 namespace {
 
@@ -13,6 +11,13 @@ constexpr int kMostOptimizerOps = 1 << 16;
 // Pending work keeps its uploaded inputs alive.
 constexpr int64_t kMostUploadedBytes = int64_t{256} << 20;
 constexpr size_t kMostKnownCuts = 1024;
+
+// A collective should share a program with work that it can overlap: a gather with what comes
+// before it, and a reduction with what comes after.
+Wish wish_of(hlo::Collective::Kind kind) {
+  if (kind == hlo::Collective::kAllGather) return {2, true};
+  return {kind == hlo::Collective::kReduceScatter ? 3 : 1, false};
+}
 
 }  // namespace
 
@@ -41,6 +46,22 @@ const Node& Recorder::append(FragmentPtr fragment, std::vector<ValuePtr> inputs,
   return nodes_.back();
 }
 
+ValuePtr Recorder::append_collective(FragmentPtr fragment, ValuePtr operand,
+                                     runtime::GroupCallPtr call) {
+  append(std::move(fragment), {std::move(operand)}, {}, kUnknownSite);
+  nodes_.back().collective = std::move(call);
+  return nodes_.back().outputs()[0];
+}
+
+const runtime::GroupCall* Recorder::first_collective(const runtime::Group* group) const {
+  for (const Node& node : nodes_) {
+    if (node.collective && (group == nullptr || node.collective->group.get() == group)) {
+      return node.collective.get();
+    }
+  }
+  return nullptr;
+}
+
 ValuePtr Recorder::adopt(runtime::CellPtr cell, const hlo::Type& type) {
   auto value = std::make_shared<Value>(type);
   value->make_real(std::move(cell), launcher_.memory());
@@ -59,7 +80,8 @@ void Recorder::start(bool more_follow) {
   pending_ops_ = 0;
   drop_dead_nodes();
   if (nodes_.empty()) return;
-  if (phase_.kind == Phase::kOptimizer) group_by_parameter();
+  // Collectives must keep their order.
+  if (phase_.kind == Phase::kOptimizer && first_collective() == nullptr) group_by_parameter();
 
   Key hashes;
   std::vector<ptrdiff_t> starts;
@@ -74,8 +96,8 @@ void Recorder::start(bool more_follow) {
   starts.push_back(std::ssize(nodes_));
 
   int done = 0;
-  for (int end : cuts(std::move(hashes), more_follow)) {
-    programs_.launch({nodes_.begin() + starts[done], nodes_.begin() + starts[end]}, window_);
+  for (int end : cuts(std::move(hashes), starts, more_follow)) {
+    launch({nodes_.begin() + starts[done], nodes_.begin() + starts[end]});
     done = end;
   }
   nodes_.erase(nodes_.begin(), nodes_.begin() + starts[done]);
@@ -83,11 +105,24 @@ void Recorder::start(bool more_follow) {
   if (!more_follow) ++window_;
 }
 
+// A program spans the devices of one group, so it ends where another's collective comes.
+void Recorder::launch(std::span<Node> nodes) {
+  const runtime::Group* group = nullptr;
+  size_t begin = 0;
+  for (size_t i = 0; i < nodes.size(); ++i) {
+    if (!nodes[i].collective) continue;
+    const runtime::Group* before = std::exchange(group, nodes[i].collective->group.get());
+    if (before == nullptr || before == group) continue;
+    programs_.launch(nodes.subspan(begin, i - begin), window_);
+    begin = i;
+  }
+  programs_.launch(nodes.subspan(begin), window_);
+}
+
 void Recorder::drop_dead_nodes() {
   const auto is_unused = [](const ValuePtr& value) { return value.use_count() == 1; };
   for (auto node = nodes_.rbegin(); node != nodes_.rend(); ++node) {
-    if (node->fragment->checks.empty() && std::ranges::all_of(node->outputs(), is_unused))
-      *node = {};
+    if (!node->has_effects() && std::ranges::all_of(node->outputs(), is_unused)) *node = {};
   }
   std::erase_if(nodes_, [](const Node& node) { return !node.fragment; });
 }
@@ -128,11 +163,17 @@ void Recorder::group_by_parameter() {
   nodes_ = std::move(grouped);
 }
 
-const std::vector<int>& Recorder::cuts(Key hashes, bool more_follow) {
+const std::vector<int>& Recorder::cuts(Key hashes, const std::vector<ptrdiff_t>& starts,
+                                       bool more_follow) {
   hashes.push_back(more_follow ? 1 : 0);
   if (const auto known = known_cuts_.find(hashes); known != known_cuts_.end()) return known->second;
   if (known_cuts_.size() >= kMostKnownCuts) known_cuts_.clear();
-  std::vector<int> ends = find_cuts({hashes.begin(), hashes.end() - 1}, more_follow);
+  std::vector<Wish> wishes(starts.size() - 1);
+  for (size_t op = 0; op < wishes.size(); ++op) {
+    const Node& last = nodes_[starts[op + 1] - 1];
+    if (last.collective) wishes[op] = wish_of(last.collective->collective.kind);
+  }
+  std::vector<int> ends = find_cuts({hashes.begin(), hashes.end() - 1}, wishes, more_follow);
   return known_cuts_[std::move(hashes)] = std::move(ends);
 }
 

@@ -2,6 +2,7 @@
 // are alive: never on time, on work in flight or on what is cached.
 #pragma once
 
+#include "graph/cuts.h"
 #include "graph/programs.h"
 
 namespace torch_pjrt::graph {
@@ -28,6 +29,11 @@ class Recorder {
   // The node lasts until the next call, and its outputs until work is started.
   const Node& append(FragmentPtr fragment, std::vector<ValuePtr> inputs,
                      std::vector<uint64_t> operands, CallSite site);
+  ValuePtr append_collective(FragmentPtr fragment, ValuePtr operand, runtime::GroupCallPtr call);
+  // The first that is pending, of `group` or if that is null of any.
+  const runtime::GroupCall* first_collective(const runtime::Group* group = nullptr) const;
+  // Grows with each op.
+  uint64_t op_number() const { return op_number_; }
   // Takes in a buffer that was uploaded.
   ValuePtr adopt(runtime::CellPtr cell, const hlo::Type& type);
   // Notes that a storage which held `old` now holds `next`.
@@ -39,7 +45,8 @@ class Recorder {
   void start(bool more_follow);
   void drop_dead_nodes();
   void group_by_parameter();
-  const std::vector<int>& cuts(Key hashes, bool more_follow);
+  void launch(std::span<Node> nodes);
+  const std::vector<int>& cuts(Key hashes, const std::vector<ptrdiff_t>& starts, bool more_follow);
 
   runtime::Launcher& launcher_;
   Programs programs_;

@@ -24,9 +24,13 @@ std::string override_value(const Option& option) {
 }  // namespace
 
 // Field numbers are those of xla/pjrt/proto/compile_options.proto and xla/xla_data.proto.
-std::string compile_options(int device_id, const std::vector<Option>& overrides) {
-  const std::string assignment = field(1, 1) + field(2, 1) + field(3, field(1, device_id));
-  const std::string build = field(1, -1) + field(4, 1) + field(5, 1) + field(9, assignment);
+std::string compile_options(const std::vector<int>& device_ids,
+                            const std::vector<Option>& overrides) {
+  const int64_t replicas = std::ssize(device_ids);
+  std::string ids;
+  for (int id : device_ids) ids += field(1, id);
+  const std::string assignment = field(1, replicas) + field(2, 1) + field(3, ids);
+  const std::string build = field(1, -1) + field(4, replicas) + field(5, 1) + field(9, assignment);
   std::string options = field(3, build);
   for (const Option& option : overrides) {
     options += field(7, field(1, option.name) + field(2, override_value(option)));

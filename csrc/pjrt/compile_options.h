@@ -4,8 +4,9 @@
 
 namespace torch_pjrt::pjrt {
 
-// A serialised CompileOptionsProto for one device. `overrides` change single XLA flags by name:
-// sending DebugOptions would replace all their defaults, and XLA_FLAGS with them.
-std::string compile_options(int device_id, const std::vector<Option>& overrides);
+// A serialised CompileOptionsProto, with a replica on each device. `overrides` change single XLA
+// flags by name: sending DebugOptions would replace all their defaults, and XLA_FLAGS with them.
+std::string compile_options(const std::vector<int>& device_ids,
+                            const std::vector<Option>& overrides);
 
 }  // namespace torch_pjrt::pjrt

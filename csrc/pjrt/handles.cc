@@ -1,7 +1,7 @@
 #include "pjrt/handles.h"
 
+#include <future>
 #include <iomanip>
-
 #include <numeric>
 
 namespace torch_pjrt::pjrt {
@@ -43,6 +43,34 @@ bool Event::is_ready() const {
   args.event = get();
   plugin().call(&PJRT_Api::PJRT_Event_IsReady, args);
   return args.is_ready;
+}
+
+bool Event::wait_for(std::chrono::milliseconds timeout) const {
+  if (is_ready()) return true;
+  struct Waiter {
+    const Plugin& plugin;
+    std::promise<void> ready;
+  };
+  auto* waiter = new Waiter{plugin(), {}};
+  const std::future<void> ready = waiter->ready.get_future();
+  Args<PJRT_Event_OnReady_Args> args;
+  args.event = get();
+  args.user_arg = waiter;
+  args.callback = [](PJRT_Error* error, void* given) {
+    const std::unique_ptr<Waiter> owned(static_cast<Waiter*>(given));
+    owned->plugin.discard(error);
+    owned->ready.set_value();
+  };
+  plugin().call(&PJRT_Api::PJRT_Event_OnReady, args);
+  return ready.wait_for(timeout) == std::future_status::ready;
+}
+
+Buffer Buffer::copy_to(PJRT_Device* device) const {
+  Args<PJRT_Buffer_CopyToDevice_Args> args;
+  args.buffer = get();
+  args.dst_device = device;
+  plugin().call(&PJRT_Api::PJRT_Buffer_CopyToDevice, args);
+  return {plugin(), args.dst_buffer};
 }
 
 void Buffer::download(void* destination, size_t bytes) const {
@@ -125,14 +153,15 @@ Executable LoadedExecutable::executable() const {
   return {plugin(), args.executable};
 }
 
-Event LoadedExecutable::execute(std::span<PJRT_Buffer* const> arguments,
-                                std::span<Buffer> results) const {
+Event LoadedExecutable::execute(std::span<PJRT_Buffer* const> arguments, std::span<Buffer> results,
+                                PJRT_Device* replica, int launch_id) const {
   std::vector<PJRT_Buffer*> made(results.size());
   PJRT_Buffer* const* argument_list = arguments.data();
   PJRT_Buffer** result_list = made.data();
   PJRT_Event* done = nullptr;
 
   Args<PJRT_ExecuteOptions> options;
+  options.launch_id = launch_id;
   Args<PJRT_LoadedExecutable_Execute_Args> args;
   args.executable = get();
   args.options = &options;
@@ -141,16 +170,18 @@ Event LoadedExecutable::execute(std::span<PJRT_Buffer* const> arguments,
   args.num_args = arguments.size();
   args.output_lists = &result_list;
   args.device_complete_events = &done;
+  args.execute_device = replica;
   plugin().call(&PJRT_Api::PJRT_LoadedExecutable_Execute, args);
   for (size_t i = 0; i < made.size(); ++i) results[i] = Buffer(plugin(), made[i]);
   return {plugin(), done};
 }
 
-Client Client::create(const Plugin& plugin, const std::vector<Option>& options) {
+Client Client::create(const Plugin& plugin, const std::vector<Option>& options, KeyValues* store) {
   const std::vector<PJRT_NamedValue> values = named_values(options);
   Args<PJRT_Client_Create_Args> args;
   args.create_options = values.data();
   args.num_options = values.size();
+  if (store != nullptr) store->offer(args);
   plugin.call(&PJRT_Api::PJRT_Client_Create, args);
   return {plugin, args.client};
 }

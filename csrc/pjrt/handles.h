@@ -5,6 +5,7 @@
 #include <span>
 #include <string_view>
 
+#include "pjrt/key_values.h"
 #include "pjrt/plugin.h"
 
 namespace torch_pjrt::pjrt {
@@ -19,6 +20,8 @@ class Event : public TORCH_PJRT_OWNED(Event, event) {
   // Raises the error of the work that it stands for. An empty event is done.
   void wait() const;
   bool is_ready() const;
+  // Whether it became ready in time, with an error or without.
+  bool wait_for(std::chrono::milliseconds timeout) const;
 };
 
 class Buffer : public TORCH_PJRT_OWNED(Buffer, buffer) {
@@ -26,6 +29,8 @@ class Buffer : public TORCH_PJRT_OWNED(Buffer, buffer) {
   using Owned::Owned;
   // Waits for the contents, and writes them in row-major order.
   void download(void* destination, size_t bytes) const;
+  // To another device of the same client. It does not wait.
+  Buffer copy_to(PJRT_Device* device) const;
 };
 
 class Executable : public TORCH_PJRT_OWNED(Executable, executable) {
@@ -42,8 +47,10 @@ class LoadedExecutable : public TORCH_PJRT_OWNED(LoadedExecutable, executable) {
  public:
   using Owned::Owned;
   Executable executable() const;
-  // Starts the program on the device that it was compiled for, and fills `results`.
-  Event execute(std::span<PJRT_Buffer* const> arguments, std::span<Buffer> results) const;
+  // Starts the program on the device that it was compiled for, and fills `results`. Of a program
+  // for several devices it starts one `replica`; the others must be given the same `launch_id`.
+  Event execute(std::span<PJRT_Buffer* const> arguments, std::span<Buffer> results,
+                PJRT_Device* replica = nullptr, int launch_id = 0) const;
 };
 
 struct DeviceInfo {
@@ -56,7 +63,7 @@ struct DeviceInfo {
 class Client : public TORCH_PJRT_OWNED(Client, client) {
  public:
   using Owned::Owned;
-  static Client create(const Plugin& plugin, const std::vector<Option>& options);
+  static Client create(const Plugin& plugin, const std::vector<Option>& options, KeyValues* store);
 
   std::string platform_name() const;
   std::string platform_version() const;

@@ -60,6 +60,12 @@ const Plugin& Plugin::load(const std::string& path) {
   return loaded.emplace(library, plugin).first->second;
 }
 
+void Plugin::discard(PJRT_Error* error) const {
+  Args<PJRT_Error_Destroy_Args> destroy;
+  destroy.error = error;
+  if (error != nullptr) api_->PJRT_Error_Destroy(&destroy);
+}
+
 void Plugin::raise(PJRT_Error* error) const {
   Args<PJRT_Error_Message_Args> message;
   message.error = error;
@@ -68,13 +74,8 @@ void Plugin::raise(PJRT_Error* error) const {
 
   Args<PJRT_Error_GetCode_Args> code;
   code.error = error;
-  PJRT_Error* second = api_->PJRT_Error_GetCode(&code);
-
-  for (PJRT_Error* done : {error, second}) {
-    Args<PJRT_Error_Destroy_Args> destroy;
-    destroy.error = done;
-    if (done != nullptr) api_->PJRT_Error_Destroy(&destroy);
-  }
+  discard(api_->PJRT_Error_GetCode(&code));
+  discard(error);
   const bool full = code.code == PJRT_Error_Code_RESOURCE_EXHAUSTED;
   throw Error(full ? ErrorKind::kOutOfMemory : ErrorKind::kRuntime, text);
 }

@@ -47,6 +47,9 @@ class Plugin {
     return end <= reinterpret_cast<const char*>(api_) + api_->struct_size && api_->*entry;
   }
 
+  // It may be null.
+  void discard(PJRT_Error* error) const;
+
  private:
   explicit Plugin(const PJRT_Api* api) : api_(api) {}
   [[noreturn]] void raise(PJRT_Error* error) const;

@@ -4,6 +4,7 @@
 
 namespace torch_pjrt {
 
+void bind_distributed(pybind11::module_& module);
 void bind_graphs(pybind11::module_& module);
 void bind_kernels(pybind11::module_& module);
 

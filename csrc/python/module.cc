@@ -61,18 +61,20 @@ std::map<std::string, int64_t> counters() {
           {"launches", c.launches},
           {"host_reads", c.host_reads},
           {"fallbacks", c.fallbacks},
+          {"collectives", c.collectives},
+          {"fused_collectives", c.fused_collectives},
           {"target_compiles", c.target_compiles},
           {"target_cache_loads", c.target_cache_loads}};
 }
 
-// Each launch's text for the TPU, and the bytes alive while it runs.
-std::vector<std::pair<std::string, int64_t>> take_dry_launches() {
+// Each launch's text for the TPU, the devices that it spans, and the bytes alive while it runs.
+auto take_dry_launches() {
   backend::Queue& queue = backend::queue_of(-1);
   const std::scoped_lock lock(queue.mutex);
   queue.recorder.flush();
-  std::vector<std::pair<std::string, int64_t>> launches;
+  std::vector<std::tuple<std::string, std::vector<int>, int64_t>> launches;
   for (const auto& [source, live_bytes] : queue.dry_run.take_launches()) {
-    launches.emplace_back(source->text(runtime::Flavor::kTarget), live_bytes);
+    launches.emplace_back(source->text(runtime::Flavor::kTarget), source->devices(), live_bytes);
   }
   return launches;
 }
@@ -85,6 +87,11 @@ void bind_settings(py::module_& module) {
       .def(py::init())
       .def_readwrite("platform", &Settings::platform)
       .def_readwrite("plugin_path", &Settings::plugin_path)
+      .def_readwrite("has_one_chip", &Settings::has_one_chip)
+      .def("add_client_option",
+           [](Settings& settings, std::string name, decltype(pjrt::Option::value) value) {
+             settings.client_options.push_back({std::move(name), std::move(value)});
+           })
       .def_readwrite("cache_folder", &Settings::cache_folder)
       .def_readwrite("cache_bytes", &Settings::cache_bytes)
       .def_readwrite("targets", &Settings::targets)
@@ -103,10 +110,11 @@ PYBIND11_MODULE(_C, module) {
   backend::python_hooks = {open_from_python, user_line};
   backend::register_lowerings();
   bind_settings(module);
+  bind_distributed(module);
   bind_graphs(module);
   bind_kernels(module);
 
-  module.def("set_device_count", backend::set_device_count);
+  module.def("set_devices", backend::set_devices);
   module.def("device_count", [] { return int{backend::device_count()}; });
   module.def("current_device", [] { return int{backend::current_device()}; });
   module.def("open", backend::open, Unlocked());
@@ -119,11 +127,11 @@ PYBIND11_MODULE(_C, module) {
   });
   module.def("counters", counters, Unlocked());
   module.def("take_dry_launches", take_dry_launches, Unlocked());
-  module.def("target_figures", [](const std::string& text) {
+  module.def("target_figures", [](const std::string& text, const std::vector<int>& devices) {
     std::string figures;
     {
       const py::gil_scoped_release unlocked;
-      figures = backend::context().compiler.target_figures(text);
+      figures = backend::context().compiler.target_figures(text, devices);
     }
     return py::bytes(figures);
   });

@@ -5,6 +5,7 @@
 #include <thread>
 #include <utility>
 
+#include "base/key.h"
 #include "runtime/counters.h"
 
 namespace torch_pjrt::runtime {
@@ -65,8 +66,11 @@ void Compiler::work() {
 
 Compiled Compiler::build(const Source& source, int device_id) {
   Compiled compiled;
-  compiled.executable = load_or_compile(source, compile_options(platform_.family, device_id));
-  compiled.temporary_bytes = compiled.executable.executable().temporary_bytes();
+  const std::vector<int> devices = source.devices();
+  compiled.executable =
+      share(source,
+            compile_options(platform_.family, devices.empty() ? std::vector{device_id} : devices));
+  compiled.temporary_bytes = compiled.executable->executable().temporary_bytes();
   try {
     check_targets(source);
   } catch (const Error&) {
@@ -75,9 +79,31 @@ Compiled Compiler::build(const Source& source, int device_id) {
   return compiled;
 }
 
-pjrt::LoadedExecutable Compiler::load_or_compile(const Source& source, const std::string& options) {
-  const pjrt::Client& client = platform_.client;
+struct Compiler::Shared {
+  std::mutex mutex;
+  pjrt::LoadedExecutable executable;
+};
+
+// Ranks in one process must launch the very same executable: XLA:CPU pairs collectives by module.
+std::shared_ptr<const pjrt::LoadedExecutable> Compiler::share(const Source& source,
+                                                              const std::string& options) {
   const std::string text = source.text(Flavor::kPlatform);
+  auto shared = std::make_shared<Shared>();
+  if (!source.devices().empty()) {
+    const std::scoped_lock lock(mutex_);
+    std::erase_if(shared_, [](const auto& entry) { return entry.second.expired(); });
+    std::weak_ptr<Shared>& known = shared_[hash_bytes(options + text)];
+    if (std::shared_ptr<Shared> other = known.lock()) shared = std::move(other);
+    known = shared;
+  }
+  const std::scoped_lock lock(shared->mutex);
+  if (!shared->executable) shared->executable = load_or_compile(source, text, options);
+  return {shared, &shared->executable};
+}
+
+pjrt::LoadedExecutable Compiler::load_or_compile(const Source& source, const std::string& text,
+                                                 const std::string& options) {
+  const pjrt::Client& client = platform_.client;
   const std::string key = platform_.identity + options + text;
   pjrt::LoadedExecutable executable;
   try {
@@ -115,16 +141,17 @@ pjrt::LoadedExecutable Compiler::load_or_compile(const Source& source, const std
 void Compiler::check_targets(const Source& source) {
   if (targets_.empty()) return;
   const std::string text = source.text(Flavor::kTarget);
+  const std::vector<int> devices = source.devices();
   for (TargetCompiler& target : targets_) {
-    const std::string key = "accepted by " + target.identity() + text;
+    const std::string key = "accepted by " + target.identity(devices) + text;
     if (cache_.load(key)) {
       ++counters.target_cache_loads;
       continue;
     }
-    if (const std::optional<std::string> words = target.refusal(text)) {
+    if (const std::optional<std::string> words = target.refusal(text, devices)) {
       fail("the TPU compiler for ", target.name(), " refused ",
            blame(source, Flavor::kTarget, *words,
-                 [&](const std::string& part) { return target.refusal(part); }));
+                 [&](const std::string& part) { return target.refusal(part, devices); }));
     }
     ++counters.target_compiles;
     cache_.store(key, "");

@@ -4,6 +4,7 @@
 #include <condition_variable>
 #include <deque>
 #include <future>
+#include <map>
 
 #include "runtime/disk_cache.h"
 #include "runtime/platform.h"
@@ -27,10 +28,12 @@ class Source {
   // Each distinct op as a program of its own, to find the one that a compiler refuses.
   virtual std::vector<Part> parts(Flavor flavor) const = 0;
   virtual int64_t op_count() const = 0;
+  // The ids of the devices that its collectives span; none if it has none.
+  virtual std::vector<int> devices() const = 0;
 };
 
 struct Compiled {
-  pjrt::LoadedExecutable executable;
+  std::shared_ptr<const pjrt::LoadedExecutable> executable;
   int64_t temporary_bytes = 0;
   // The program still runs, so that no result is lost.
   std::exception_ptr target_refusal;
@@ -45,12 +48,19 @@ class Compiler {
 
   Program compile(std::shared_ptr<const Source> source, int device_id);
   // For the first checked target.
-  std::string target_figures(const std::string& text) { return targets_.at(0).figures(text); }
+  std::string target_figures(const std::string& text, const std::vector<int>& devices) {
+    return targets_.at(0).figures(text, devices);
+  }
 
  private:
+  struct Shared;
+
   void work();
   Compiled build(const Source& source, int device_id);
-  pjrt::LoadedExecutable load_or_compile(const Source& source, const std::string& options);
+  std::shared_ptr<const pjrt::LoadedExecutable> share(const Source& source,
+                                                      const std::string& options);
+  pjrt::LoadedExecutable load_or_compile(const Source& source, const std::string& text,
+                                         const std::string& options);
   void check_targets(const Source& source);
 
   const Platform& platform_;
@@ -60,6 +70,7 @@ class Compiler {
   std::mutex mutex_;
   std::condition_variable wake_;
   std::deque<std::packaged_task<Compiled()>> jobs_;
+  std::map<uint64_t, std::weak_ptr<Shared>> shared_;
   size_t threads_ = 0;
   size_t idle_ = 0;
 };

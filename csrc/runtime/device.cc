@@ -47,6 +47,11 @@ void Device::download(const Cell& cell, void* destination, size_t bytes) {
   cell.buffer.download(destination, bytes);
 }
 
+CellPtr Device::copy(const Cell& cell) const {
+  if (cell.error) std::rethrow_exception(cell.error);
+  return std::make_shared<Cell>(cell.buffer.copy_to(info_.handle));
+}
+
 void Device::launch(Launch launch) {
   ++counters.launches;
   enqueue([this, launch = std::move(launch)]() mutable { issue(launch); });
@@ -115,14 +120,51 @@ void Device::work() {
 void Device::issue(Launch& launch) {
   std::exception_ptr error;
   for (const CellPtr& input : launch.inputs) error = error ? error : input->error;
-  try {
-    launch.program.wait();  // Even if it cannot run: nothing may be compiling after a drain.
-    if (!error) execute(launch);
-  } catch (...) {
-    error = std::current_exception();
+  const auto attempt = [&](const auto& step) {
+    try {
+      step();
+    } catch (...) {
+      error = error ? error : std::current_exception();
+    }
+  };
+  // Even if it cannot run: nothing may be compiling after a drain.
+  if (launch.program.valid()) attempt([&] { launch.program.get(); });
+
+  // The others are told of a failure too, or they would wait for this rank.
+  bool is_agreed = launch.program.valid() || !launch.take_apart;
+  if (is_agreed && !launch.collectives.empty()) {
+    const GroupCall& first = *launch.collectives[0];
+    attempt([&] {
+      is_agreed =
+          first.group->agree(first, {!launch.take_apart, launch.fingerprint, error != nullptr});
+    });
   }
+  if (!is_agreed) {
+    const auto take_apart = std::move(launch.take_apart);
+    std::vector<Launch> pieces = take_apart(std::move(launch));
+    counters.launches += std::ssize(pieces) - 1;
+    for (Launch& piece : pieces) {
+      issue(piece);
+      piece = {};
+    }
+    return;
+  }
+
+  if (!error) attempt([&] { launch.program.valid() ? execute(launch) : exchange_on_host(launch); });
   if (error) report(error);
   for (const CellPtr& output : launch.outputs) output->error = error;
+  counters.collectives += std::ssize(launch.collectives);
+  if (launch.take_apart) counters.fused_collectives += std::ssize(launch.collectives);
+}
+
+void Device::exchange_on_host(const Launch& launch) const {
+  const GroupCall& call = *launch.collectives[0];
+  const hlo::Type type = call.collective.result(call.operand, call.group->size());
+  const auto operand = std::make_unique_for_overwrite<std::byte[]>(call.operand.bytes());
+  const auto spare = std::make_unique_for_overwrite<std::byte[]>(type.bytes());
+  launch.inputs[0]->buffer.download(operand.get(), call.operand.bytes());
+  launch.outputs[0]->buffer =
+      std::move(upload(call.group->run_on_host(call, operand.get(), spare.get()), type)->buffer);
 }
 
 void Device::execute(Launch& launch) {
@@ -143,10 +185,14 @@ void Device::execute(Launch& launch) {
 
   retire(kMostRunning - 1);
   std::vector<pjrt::Buffer> results(launch.outputs.size() + (launch.checks.empty() ? 0 : 1));
-  Running running{compiled.executable.execute(arguments, results),
+  const GroupCallPtr first = launch.collectives.empty() ? nullptr : launch.collectives[0];
+  if (const std::scoped_lock lock(running_mutex_); stuck_) std::rethrow_exception(stuck_);
+  Running running{compiled.executable->execute(arguments, results, first ? info_.handle : nullptr,
+                                               first ? first->group->launch_id(*first) : 0),
                   {},
                   std::move(launch.checks),
-                  launch.program};
+                  launch.program,
+                  first};
   for (size_t i = 0; i < launch.outputs.size(); ++i) {
     launch.outputs[i]->buffer = std::move(results[i]);
   }
@@ -157,6 +203,15 @@ void Device::execute(Launch& launch) {
 
 void Device::retire(size_t keep) {
   const std::scoped_lock lock(running_mutex_);
+  // A rank that dies after agreeing leaves the others' chips waiting for ever.
+  for (size_t i = 0; i + keep < running_.size() && !stuck_; ++i) {
+    const GroupCallPtr& call = running_[i].first_collective;
+    if (call && !running_[i].done.wait_for(call->timeout)) {
+      stuck_ = std::make_exception_ptr(
+          call->group->explain(*call, "its program did not finish in time"));
+    }
+  }
+  if (stuck_) return report(stuck_);
   // Launches finish in order, so waiting for the newest first saves waking for each.
   for (size_t i = running_.size(); i > keep; --i) {
     try {

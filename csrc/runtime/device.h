@@ -24,6 +24,9 @@ class Device final : public Launcher {
   // Synchronises first.
   void download(const Cell& cell, void* destination, size_t bytes);
 
+  // From another chip, whose launches so far must have been handed to the plugin.
+  CellPtr copy(const Cell& cell) const;
+
   // Becomes ready when the launches so far have finished.
   std::shared_future<Time> mark();
   // Waits until the launches so far are compiled and handed to the plugin.
@@ -40,12 +43,14 @@ class Device final : public Launcher {
     pjrt::Buffer flags;
     std::vector<CheckFailure> checks;
     Program program;  // Kept loaded until it has run.
+    GroupCallPtr first_collective;
   };
 
   void enqueue(std::function<void()> step);
   void work();
   void issue(Launch& launch);
   void execute(Launch& launch);
+  void exchange_on_host(const Launch& launch) const;
   void retire(size_t keep);
   void report(std::exception_ptr error);
 
@@ -66,6 +71,7 @@ class Device final : public Launcher {
 
   std::mutex running_mutex_;
   std::deque<Running> running_;
+  std::exception_ptr stuck_;  // Set for good once a collective has hung on the chip.
 };
 
 }  // namespace torch_pjrt::runtime

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "runtime/compiler.h"
+#include "runtime/group.h"
 #include "runtime/memory.h"
 #include "stablehlo/type.h"
 
@@ -20,13 +21,18 @@ using CheckFailure = std::function<Error(int64_t)>;
 // The program takes `inputs`, then `words` and `doubles` where they are not empty. It gives
 // `outputs`, then, if it has checks, int64[2 * checks]: whether each failed, and on what value.
 struct Launch {
-  Program program;
+  Program program;  // None for a collective that goes through the host.
   std::vector<CellPtr> inputs;
   std::vector<uint32_t> words;
   std::vector<double> doubles;
   std::vector<CellPtr> outputs;
   std::vector<CheckFailure> checks;
   int64_t live_bytes = 0;  // While it runs, its temporaries aside.
+
+  std::vector<GroupCallPtr> collectives;  // All of one group.
+  uint64_t fingerprint = 0;               // Equal on ranks whose programs are.
+  // Gives the same work with each collective in a launch of its own. Null if it is one already.
+  std::function<std::vector<Launch>(Launch)> take_apart;
 };
 
 class Launcher {

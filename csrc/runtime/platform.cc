@@ -32,14 +32,14 @@ std::string cpu_features() {
 }
 
 pjrt::Client create_client(const Settings& settings) {
-  std::vector<pjrt::Option> options;
+  std::vector<pjrt::Option> options = settings.client_options;
   // The plugin logs a line when given this option, so it is left out where the default serves.
-  if (settings.platform == "cpu" && settings.device_count > kDefaultCpuDevices) {
+  if (settings.platform == "cpu" && !settings.has_one_chip &&
+      settings.device_count > kDefaultCpuDevices) {
     options.push_back({"cpu_device_count", int64_t{settings.device_count}});
   }
-  // By default the plugin takes three quarters of the GPU at once.
-  if (settings.platform == "cuda") options.push_back({"preallocate", false});
-  return pjrt::Client::create(pjrt::Plugin::load(settings.plugin_path), options);
+  return pjrt::Client::create(pjrt::Plugin::load(settings.plugin_path), options,
+                              settings.job_store.get());
 }
 
 Family family_named(const std::string& name) {
@@ -52,11 +52,14 @@ Platform::Platform(const Settings& settings)
     : client(create_client(settings)),
       family(family_named(client.platform_name())),
       devices(client.devices()) {
-  check(std::ssize(devices) >= settings.device_count, "expected ", settings.device_count,
-        " devices, but the plugin has ", devices.size(), "; set TORCH_PJRT_DEVICE_COUNT");
+  const int needed = settings.has_one_chip ? 1 : settings.device_count;
+  check(std::ssize(devices) >= needed, "expected ", needed, " devices, but the plugin has ",
+        devices.size(), "; set TORCH_PJRT_DEVICE_COUNT");
   identity = str(compiler_identity(settings.plugin_path), client.platform_name(), "\n",
-                 client.platform_version(), "\n", devices.size(), " x ", devices.at(0).kind, "\n");
-  devices.resize(settings.device_count);
+                 client.platform_version(), "\n", devices.size(), " x ", devices.at(0).kind, "\n",
+                 variable("TPU_PROCESS_BOUNDS"));
+  devices.resize(needed);
+  devices.resize(settings.device_count, pjrt::DeviceInfo(devices[0]));
   if (family != Family::kCpu) return;
   identity += cpu_features();
   for (pjrt::DeviceInfo& device : devices) {
@@ -64,12 +67,12 @@ Platform::Platform(const Settings& settings)
   }
 }
 
-std::string compile_options(Family family, int device_id) {
+std::string compile_options(Family family, const std::vector<int>& device_ids) {
   // Excess precision would make rounding depend on where work is cut.
   std::vector<pjrt::Option> overrides{{"xla_allow_excess_precision", false}};
   // The fast form drops NaN.
   if (family == Family::kCpu) overrides.push_back({"xla_cpu_enable_fast_min_max", false});
-  return pjrt::compile_options(device_id, overrides);
+  return pjrt::compile_options(device_ids, overrides);
 }
 
 std::string compiler_identity(const std::string& plugin_path) {

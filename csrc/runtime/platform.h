@@ -17,7 +17,7 @@ struct Platform {
   std::string identity;
 };
 
-std::string compile_options(Family family, int device_id);
+std::string compile_options(Family family, const std::vector<int>& device_ids);
 
 // Tells one build of a plugin from another, and covers the flags that it reads.
 std::string compiler_identity(const std::string& plugin_path);

@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "pjrt/key_values.h"
+
 namespace torch_pjrt::runtime {
 
 // A TPU that programs are also compiled for.
@@ -17,8 +19,12 @@ struct Target {
 struct Settings {
   std::string platform;
   std::string plugin_path;
+  std::vector<pjrt::Option> client_options;
+  // Set where the client joins those of the job's other processes.
+  std::shared_ptr<pjrt::KeyValues> job_store;
   int device_count = 1;
-  std::string cache_folder;  // Empty for no disk cache.
+  bool has_one_chip = false;  // Every device index then means that chip.
+  std::string cache_folder;   // Empty for no disk cache.
   int64_t cache_bytes = 0;
   std::vector<Target> targets;
   std::string libtpu_path;

@@ -13,6 +13,13 @@
 #include "runtime/platform.h"
 
 namespace torch_pjrt::runtime {
+namespace {
+
+std::string options_for(const std::vector<int>& devices) {
+  return compile_options(Family::kTpu, devices.empty() ? std::vector{0} : devices);
+}
+
+}  // namespace
 
 class TargetCompiler::Process {
  public:
@@ -95,35 +102,40 @@ class TargetCompiler::Process {
 TargetCompiler::TargetCompiler(const Settings& settings, const Target& target)
     : name_(target.name),
       command_{settings.target_compiler_path, settings.libtpu_path, target.topology},
-      options_(compile_options(Family::kTpu, 0)),
-      identity_(str(compiler_identity(settings.libtpu_path), target.topology, "\n", options_)) {
+      identity_(str(compiler_identity(settings.libtpu_path), target.topology, "\n")) {
   for (int64_t chips : target.chips_per_host) command_.push_back(std::to_string(chips));
   idle_.push_back(std::make_unique<Process>(command_));
 }
 
 TargetCompiler::~TargetCompiler() = default;
 
-std::optional<std::string> TargetCompiler::refusal(const std::string& text) {
-  std::string error = compile(text, nullptr);
+std::string TargetCompiler::identity(const std::vector<int>& devices) const {
+  return identity_ + options_for(devices);
+}
+
+std::optional<std::string> TargetCompiler::refusal(const std::string& text,
+                                                   const std::vector<int>& devices) {
+  std::string error = compile(text, devices, nullptr);
   if (error.empty()) return std::nullopt;
   return error;
 }
 
-std::string TargetCompiler::figures(const std::string& text) {
+std::string TargetCompiler::figures(const std::string& text, const std::vector<int>& devices) {
   std::string figures;
-  const std::string error = compile(text, &figures);
+  const std::string error = compile(text, devices, &figures);
   check(error.empty(), "the TPU compiler for ", name_, " refused a program: ", error);
   return figures;
 }
 
-std::string TargetCompiler::compile(const std::string& text, std::string* figures) {
+std::string TargetCompiler::compile(const std::string& text, const std::vector<int>& devices,
+                                    std::string* figures) {
   std::unique_ptr<Process> process;
   if (const std::scoped_lock lock(mutex_); !idle_.empty()) {
     process = std::move(idle_.back());
     idle_.pop_back();
   }
   if (!process) process = std::make_unique<Process>(command_);
-  std::string error = process->compile(options_, text, figures);
+  std::string error = process->compile(options_for(devices), text, figures);
   if (const std::scoped_lock lock(mutex_); process->alive()) idle_.push_back(std::move(process));
   return error;
 }

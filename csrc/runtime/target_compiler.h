@@ -17,22 +17,22 @@ class TargetCompiler {
   ~TargetCompiler();
 
   const std::string& name() const { return name_; }
-  // All that the answer depends on, apart from the text.
-  const std::string& identity() const { return identity_; }
+  // All that the answer depends on, apart from the text. `devices` is as a Source gives it.
+  std::string identity(const std::vector<int>& devices) const;
   // The compiler's words if it refuses. Threads may call this at once.
-  std::optional<std::string> refusal(const std::string& text);
+  std::optional<std::string> refusal(const std::string& text, const std::vector<int>& devices);
   // What the compiler expects the program to cost, as `Executable::figures` gives it.
-  std::string figures(const std::string& text);
+  std::string figures(const std::string& text, const std::vector<int>& devices);
 
  private:
   class Process;
 
   // Gives the error, and fills `figures` if it is not null.
-  std::string compile(const std::string& text, std::string* figures);
+  std::string compile(const std::string& text, const std::vector<int>& devices,
+                      std::string* figures);
 
   std::string name_;
   std::vector<std::string> command_;
-  std::string options_;
   std::string identity_;
   std::mutex mutex_;
   std::vector<std::unique_ptr<Process>> idle_;

@@ -40,6 +40,8 @@ class Function {
   Values composite(std::string_view name, const Values& operands, const Body& body,
                    PaddedRule rule);
 
+  void forbid_replay() { replayable_ = false; }
+
   // Notes the text of a function that this one calls.
   void define(const std::string& name, const std::string& text) { definitions_[name] = text; }
   const std::map<std::string, std::string>& definitions() const { return definitions_; }

@@ -77,10 +77,11 @@ def test_memory_is_linear_in_the_length():
 def test_32768_tokens_compile_for_one_v6e_chip(pallas):
     code = """
         import json, torch
-        from benchmarks.tpu_costs import figures_of, open_dry_run
+        from benchmarks.tpu_costs import figures_of
+        from torch_pjrt._device import _state
         from torch_pjrt import _C
 
-        open_dry_run("v6e-1")
+        _state.init_dry_run()
         leaves = [torch.randn(2, 8, 32768, 128, dtype=torch.bfloat16, device="tpu") for _ in "qkv"]
         _C.take_dry_launches()
         out = torch.nn.functional.scaled_dot_product_attention(
@@ -88,10 +89,11 @@ def test_32768_tokens_compile_for_one_v6e_chip(pallas):
         )
         out.backward(out.detach())
         launches = _C.take_dry_launches()
-        peak = max(live + figures_of(text).temporary_bytes for text, live in launches)
-        print(json.dumps([peak, ["tpu_custom_call" in text for text, _ in launches]]))
+        peak = max(live + figures_of(text).temporary_bytes for text, _, live in launches)
+        print(json.dumps([peak, ["tpu_custom_call" in text for text, *_ in launches]]))
     """
-    peak, uses_kernel = run_for_json(code, env={"TORCH_PJRT_PALLAS_ATTENTION": pallas})
+    env = {"TORCH_PJRT_PALLAS_ATTENTION": pallas, "TORCH_PJRT_CHECK_TARGET": "v6e-1"}
+    peak, uses_kernel = run_for_json(code, env=env)
     assert uses_kernel == [bool(pallas)] * 2
     assert peak < 4 * 2**30
 

@@ -4,6 +4,7 @@ import logging
 import threading
 
 from torch_pjrt import _C, _decompositions, _nvidia, _platform, _printing
+from torch_pjrt._distributed import job, joining
 from torch_pjrt._kernels import flash_attention as _flash_attention
 from torch_pjrt._settings import read_settings
 
@@ -12,6 +13,7 @@ log = logging.getLogger("torch_pjrt")
 _lock = threading.Lock()
 _platform_name: str | None = None
 _failure: str | None = None
+_is_dry_run = False
 
 
 def init() -> None:
@@ -27,7 +29,11 @@ def init() -> None:
                 platform = _platform.find_platform()
                 if platform.name == "cuda":
                     _nvidia.load_libraries()
-                _C.open(read_settings(platform))
+                settings = read_settings(platform)
+                settings.dry_run = _is_dry_run
+                if (own := job.current()) and not _is_dry_run:
+                    joining.join(own, settings)
+                _C.open(settings)
                 _flash_attention.install()
             except RuntimeError as error:
                 # A plugin that failed may be half started, so it is not tried again.
@@ -39,6 +45,19 @@ def init() -> None:
         _platform_name = platform.name
     if _platform_name == "cpu":
         log.warning('torch-pjrt: the "tpu" device is running on XLA\'s CPU plugin, not on a TPU')
+
+
+def init_dry_run() -> None:
+    """Opens the device so that it runs nothing, keeps each launch's text, and plays one rank."""
+    global _is_dry_run
+    if _platform_name:
+        raise RuntimeError("a dry run must begin before the device is first used")
+    _is_dry_run = True
+    init()
+
+
+def is_dry_run() -> bool:
+    return _is_dry_run
 
 
 def platform_name() -> str | None:

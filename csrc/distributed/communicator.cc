@@ -1,0 +1,196 @@
+#include "distributed/communicator.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/view_as_complex.h>
+#include <ATen/ops/view_as_real.h>
+
+#include "backend/dtypes.h"
+#include "backend/recording.h"
+
+namespace torch_pjrt::distributed {
+namespace {
+
+using hlo::Collective;
+using Op = c10d::ReduceOp;
+
+constexpr size_t kMostFragments = 1024;
+
+const char* name_of(Op::RedOpType op) {
+  constexpr std::array kNames{"SUM",  "AVG", "PRODUCT", "MIN",       "MAX",
+                              "BAND", "BOR", "BXOR",    "PREMUL_SUM"};
+  return kNames.at(op);
+}
+
+Tensor apply(Op::RedOpType op, const Tensor& a, const Tensor& b) {
+  switch (op) {
+    case Op::PRODUCT:
+      return a * b;
+    case Op::MIN:
+      return a.minimum(b);
+    case Op::MAX:
+      return a.maximum(b);
+    case Op::BAND:
+      return a & b;
+    case Op::BOR:
+      return a | b;
+    case Op::BXOR:
+      return a ^ b;
+    default:
+      return a + b;
+  }
+}
+
+// Combines the rows, halving their number each time.
+Tensor fold(Op::RedOpType op, const Tensor& rows) {
+  const int64_t half = rows.size(0) / 2;
+  if (half == 0) return rows[0];
+  const Tensor rest = fold(op, apply(op, rows.narrow(0, 0, half), rows.narrow(0, half, half)));
+  return rows.size(0) % 2 == 0 ? rest : apply(op, rest, rows[-1]);
+}
+
+Tensor premultiplied(const Tensor& x, const Op& op) {
+  const auto& factor = dynamic_cast<const c10d::NCCLPreMulSumSupplement&>(*op.supplement_);
+  if (!factor.tensor_factor.defined()) return x * factor.double_factor;
+  return x * factor.tensor_factor.reshape({});
+}
+
+// The dtype in which both gloo and a TPU can reduce it.
+c10::ScalarType widened(c10::ScalarType dtype) {
+  if (c10::isFloat8Type(dtype)) return at::kFloat;
+  return c10::isIntegralType(dtype, true) && c10::elementSize(dtype) < 4 ? at::kInt : dtype;
+}
+
+}  // namespace
+
+Tensor Communicator::all_reduce(const Request& request, const Tensor& x, const Op& op) {
+  return reduce(request, x, op, false);
+}
+
+Tensor Communicator::reduce_scatter(const Request& request, const Tensor& x, const Op& op) {
+  return reduce(request, x, op, true);
+}
+
+Tensor Communicator::all_gather(const Request& request, const Tensor& x) {
+  return record(request, {Collective::kAllGather}, x.dim() == 0 ? x.unsqueeze(0) : x);
+}
+
+Tensor Communicator::all_to_all(const Request& request, const Tensor& x) {
+  return record(request, {Collective::kAllToAll}, x);
+}
+
+Tensor Communicator::broadcast(const Request& request, const Tensor& x, int64_t root) {
+  return record(request, {.kind = Collective::kBroadcast, .root = root}, x);
+}
+
+Tensor Communicator::reduce(const Request& request, const Tensor& x, const Op& op, bool scatters) {
+  const c10::ScalarType dtype = x.scalar_type();
+  const bool is_whole = c10::isIntegralType(dtype, true);
+  const bool is_bitwise = op.op_ == Op::BAND || op.op_ == Op::BOR || op.op_ == Op::BXOR;
+  const bool is_refused = (is_bitwise && !is_whole) || (op.op_ == Op::PREMUL_SUM && is_whole) ||
+                          (op.op_ == Op::AVG && dtype == at::kBool) ||
+                          ((op.op_ == Op::MIN || op.op_ == Op::MAX) && x.is_complex());
+  check_as(ErrorKind::kType, !is_refused, request.name, ": ReduceOp.", name_of(op),
+           " is not defined for ", backend::stored_dtype(dtype));
+
+  const Request named{str(request.name, " ", name_of(op)), request.timeout};
+  const Tensor wide = x.to(widened(dtype));
+  const int64_t ranks = peers_->size();
+  if (op.op_ == Op::PREMUL_SUM)
+    return combine(named, premultiplied(wide, op), Op::SUM, scatters).to(dtype);
+  if (op.op_ != Op::AVG) return combine(named, wide, op, scatters).to(dtype);
+  // The sum might not fit in float16.
+  if (dtype == at::kHalf) return combine(named, wide / ranks, Op::SUM, scatters);
+  const Tensor sum = combine(named, wide, Op::SUM, scatters);
+  return (is_whole ? sum.div(ranks, "trunc") : sum / ranks).to(dtype);
+}
+
+Tensor Communicator::combine(const Request& request, const Tensor& x, Op::RedOpType op,
+                             bool scatters) {
+  // Of 64-bit numbers, a TPU can only take sums.
+  const bool is_extreme = (op == Op::MIN || op == Op::MAX) && x.element_size() < 8;
+  if ((op == Op::SUM || is_extreme) && x.is_signed()) {
+    const auto reduction = op == Op::SUM   ? Collective::kSum
+                           : op == Op::MIN ? Collective::kMin
+                                           : Collective::kMax;
+    return record(request,
+                  {scatters ? Collective::kReduceScatter : Collective::kAllReduce, reduction}, x);
+  }
+  const int64_t ranks = peers_->size();
+  return fold(op, scatters ? all_to_all(request, x).unflatten(0, {ranks, x.size(0) / ranks})
+                           : all_gather(request, x.unsqueeze(0)));
+}
+
+Tensor Communicator::record(const Request& request, const Collective& collective, const Tensor& x) {
+  if (peers_->size() == 1) return x;
+  if (x.is_complex()) {
+    return at::view_as_complex(record(request, collective, at::view_as_real(x.resolve_conj())));
+  }
+  const hlo::Type type{backend::stored_dtype(x.scalar_type()), x.sizes().vec()};
+  Tensor result = x.new_empty(collective.result(type, peers_->size()).dims);
+  if (x.numel() == 0) return result;
+
+  auto call = std::make_shared<GroupCall>(next_call(request, str(request.name, " of ", type)));
+  call->collective = collective;
+  call->operand = type;
+  const std::scoped_lock lock(mutex_);
+  call->sequence = sequence_ + 1;
+  backend::Queue& queue = bind(*call, x.device().index());
+  ++sequence_;
+
+  if (fragments_.size() == kMostFragments) fragments_.clear();
+  graph::FragmentPtr& fragment = fragments_[{collective.kind, collective.reduction,
+                                             static_cast<uint64_t>(collective.root), type.hash()}];
+  if (!fragment) fragment = graph::collective_fragment(collective, type, peers_->size(), devices_);
+  {
+    backend::Recording recording(queue, backend::current_phase());
+    graph::ValuePtr operand = recording.read(backend::Window(x));
+    // Nothing can be fused with what goes through the host, so it need not wait for a cut.
+    if (devices_.empty()) recording.recorder().flush();
+    recording.write(backend::Window(result),
+                    recording.append_collective(fragment, std::move(operand), std::move(call)));
+    if (devices_.empty()) recording.recorder().flush();
+  }
+  if (backend::context().settings.launch_blocking) queue.synchronize();
+  return result;
+}
+
+std::vector<int64_t> Communicator::largest(const Request& request, c10::Device device,
+                                           std::vector<int64_t> numbers) {
+  if (peers_->size() == 1) return numbers;
+  const GroupCall call = next_call(request, request.name);
+  const std::scoped_lock lock(mutex_);
+  bind(call, device.index()).flush();
+  return peers_->largest(call, std::move(numbers));
+}
+
+// It takes Python's lock, so no other may be held.
+GroupCall Communicator::next_call(const Request& request, std::string description) const {
+  return {peers_,
+          {},
+          {},
+          sequence_ + 1,
+          std::move(description),
+          graph::site_name(backend::python_hooks.call_site()),
+          request.timeout};
+}
+
+backend::Queue& Communicator::bind(const GroupCall& call, c10::DeviceIndex device) {
+  backend::Queue& queue = backend::queue_of(device);
+  if (device_ < 0) {
+    queue.flush();
+    devices_ = peers_->connect(call, queue);
+  } else if (device != device_) {
+    backend::Queue& before = backend::queue_of(device_);
+    check_as(ErrorKind::kValue,
+             devices_.empty() || before.device.info().id == queue.device.info().id,
+             call.description, ": this rank joined the group with tpu:", int{device_},
+             ", but the tensor is on tpu:", int{device});
+    before.flush();  // Its collectives come first.
+    before.device.drain();
+    peers_->record_on(queue);
+  }
+  device_ = device;
+  return queue;
+}
+
+}  // namespace torch_pjrt::distributed

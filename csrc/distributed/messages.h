@@ -1,0 +1,17 @@
+// Sends and receives. They go through the host on every platform: a chip runs its programs in
+// order, so two ranks that each send before they receive would wait for one another.
+#pragma once
+
+#include "distributed/communicator.h"
+
+namespace torch_pjrt::distributed {
+
+using WorkPtr = c10::intrusive_ptr<c10d::Work>;
+
+WorkPtr send(const Request& request, const Membership& members, const Tensor& tensor, int peer,
+             int tag);
+// With no peer, from any.
+WorkPtr receive(const Request& request, const Membership& members, const Tensor& tensor,
+                std::optional<int> peer, int tag);
+
+}  // namespace torch_pjrt::distributed

@@ -1,0 +1,250 @@
+#include "distributed/peers.h"
+
+#include <ATen/ops/from_blob.h>
+
+#include <random>
+#include <thread>
+
+#include "backend/dtypes.h"
+
+namespace torch_pjrt::distributed {
+namespace {
+
+using namespace std::chrono_literals;
+
+// A rank that has waited for a tick says so in the store.
+constexpr auto kTick = 250ms;
+// How long the others get to say where they are, once something has gone wrong.
+constexpr auto kGrace = 6 * kTick;
+constexpr auto kIdle = 3s;
+constexpr size_t kMostNamed = 8;
+constexpr const char* kAwaited = "awaited";
+
+int64_t random_number() {
+  std::random_device source;
+  return std::uniform_int_distribution<int64_t>(2)(source);
+}
+
+// Shared by the ranks whose devices one client reaches.
+int64_t client_token() {
+  static const int64_t own = random_number();
+  return backend::context().settings.job_store ? 1 : own;
+}
+
+std::string note_of(const GroupCall& call) { return str(call.sequence, " ", call.description); }
+
+std::string name_of(const GroupCall& call) {
+  return str("tpu_dist: ", call.description, ", the group's collective number ", call.sequence,
+             " (called at ", call.site, "),");
+}
+
+at::Tensor bytes_at(void* data, int64_t count) { return at::from_blob(data, {count}, at::kByte); }
+
+}  // namespace
+
+std::string brief(const std::exception& error) {
+  std::string words = error.what();
+  if (words.starts_with('[')) words.erase(0, words.find("] ") + 2);
+  return words.substr(0, std::min(words.find(". "), words.find('\n')));
+}
+
+std::vector<int> Peers::connect(const GroupCall& first, backend::Queue& queue) {
+  record_on(queue);
+  if (!members_.gloo) return members_.global_ranks;
+  std::thread([weak = weak_from_this()] {
+    for (;; std::this_thread::sleep_for(kTick)) {
+      const std::shared_ptr<Peers> peers = weak.lock();
+      if (!peers) return;
+      peers->watch();
+    }
+  }).detach();
+
+  std::vector<int64_t> numbers(size());
+  numbers[members_.rank] = queue.device.info().id;
+  numbers.insert(numbers.end(), {client_token(), ~client_token(), random_number()});
+  numbers = exchange(first, kRecording, std::move(numbers));
+  id_ = numbers.back();
+  std::vector<int> devices(numbers.begin(), numbers.begin() + size());
+  const bool is_spanned = numbers[size()] == ~numbers[size() + 1] &&
+                          std::set(devices.begin(), devices.end()).size() == devices.size();
+  return is_spanned ? devices : std::vector<int>();
+}
+
+std::vector<int64_t> Peers::largest(const GroupCall& next, std::vector<int64_t> numbers) {
+  return exchange(next, kRecording, std::move(numbers));
+}
+
+bool Peers::agree(const GroupCall& first, const runtime::Proposal& proposal) {
+  const auto program = static_cast<int64_t>(proposal.fingerprint);
+  const int64_t failed = proposal.has_failed ? members_.global_ranks[members_.rank] : -1;
+  while (true) {
+    const std::vector<int64_t> most =
+        exchange(first, kLaunching, {program, ~program, proposal.is_alone ? 0 : 1, failed});
+    const bool is_same = most[0] == ~most[1], are_all_alone = most[2] == 0;
+    if (is_same && most[3] < 0) return true;
+    if (!proposal.is_alone) return false;
+    if (!are_all_alone) continue;  // The others take theirs apart, and come back.
+    if (!is_same) throw explain(first, "the ranks called different collectives");
+    fail_as(ErrorKind::kDistributed, name_of(first), " failed: rank ", most[3],
+            " could not compute its input");
+  }
+}
+
+// In each round, what a rank knows goes twice as far. Hearing a number twice changes no maximum.
+std::vector<int64_t> Peers::exchange(const GroupCall& call, Lane lane,
+                                     std::vector<int64_t> numbers) {
+  const Clock::time_point start = Clock::now();
+  {
+    const std::scoped_lock lock(mutex_);
+    if (!failure_.empty()) throw Error(ErrorKind::kDistributed, failure_);
+    waits_[lane] = {note_of(call), start};
+  }
+  const auto left = [&] {
+    return std::max(
+        1ms, std::chrono::ceil<std::chrono::milliseconds>(start + call.timeout - Clock::now()));
+  };
+  std::vector<int64_t> theirs(numbers.size());
+  const int64_t bytes = std::ssize(numbers) * 8;
+  std::vector out{bytes_at(numbers.data(), bytes)}, in{bytes_at(theirs.data(), bytes)};
+  try {
+    for (int distance = 1; distance < size(); distance *= 2) {
+      const auto received = members_.gloo->recv(in, (members_.rank + distance) % size(), lane);
+      const auto sent =
+          members_.gloo->send(out, (members_.rank + size() - distance) % size(), lane);
+      received->wait(left());
+      sent->wait(left());
+      for (size_t i = 0; i < numbers.size(); ++i) numbers[i] = std::max(numbers[i], theirs[i]);
+    }
+  } catch (const std::exception& error) {
+    throw explain(call, left() == 1ms ? str("timed out after ", call.timeout.count(), " ms")
+                                      : str("a rank has ended or given up (", brief(error), ")"));
+  }
+  const std::scoped_lock lock(mutex_);
+  waits_[lane] = {};
+  return numbers;
+}
+
+const std::byte* Peers::run_on_host(const GroupCall& call, std::byte* operand, std::byte* spare) {
+  using hlo::Collective;
+  const Collective& collective = call.collective;
+  const int64_t bytes = collective.result(call.operand, size()).bytes();
+  at::Tensor in = bytes_at(operand, call.operand.bytes()), out = bytes_at(spare, bytes);
+  c10d::Backend& gloo = *members_.gloo;
+  try {
+    if (collective.kind == Collective::kAllGather) {
+      gloo._allgather_base(out, in, {.timeout = call.timeout})->wait();
+      return spare;
+    }
+    if (collective.kind == Collective::kAllToAll) {
+      std::vector<int64_t> even;
+      gloo.alltoall_base(out, in, even, even, {.timeout = call.timeout})->wait();
+      return spare;
+    }
+    if (collective.kind == Collective::kBroadcast) {
+      std::vector tensors{in};
+      gloo.broadcast(tensors, {.rootRank = collective.root, .timeout = call.timeout})->wait();
+      return operand;
+    }
+    // Gloo's own reduce-scatter is an all-reduce too, with more copies.
+    constexpr std::array kOps{c10d::ReduceOp::SUM, c10d::ReduceOp::MIN, c10d::ReduceOp::MAX};
+    std::vector tensors{
+        at::from_blob(operand, {call.operand.numel()}, backend::to_torch(call.operand.dtype))};
+    c10d::AllreduceOptions options;
+    options.reduceOp = kOps.at(collective.reduction);
+    options.timeout = call.timeout;
+    gloo.allreduce(tensors, options)->wait();
+    return collective.kind == Collective::kAllReduce ? operand : operand + (bytes * members_.rank);
+  } catch (const std::exception& error) {
+    throw explain(call, brief(error));
+  }
+}
+
+int Peers::launch_id(const GroupCall& first) const {
+  return static_cast<int>((id_ + first.sequence) % INT32_MAX) + 1;
+}
+
+void Peers::give_up(const std::string& why) {
+  const std::scoped_lock lock(mutex_);
+  if (failure_.empty()) failure_ = why;
+  waits_ = {};
+  queue_ = nullptr;
+}
+
+Error Peers::explain(const GroupCall& call, const std::string& cause) {
+  std::string message = str(name_of(call), " failed: ", cause);
+  try {
+    message += whereabouts(call);
+  } catch (const std::exception&) {
+    message += "; the store is gone too, so the rank that hosts it has ended";
+  }
+  give_up(message);
+  return {ErrorKind::kDistributed, message};
+}
+
+std::string Peers::whereabouts(const GroupCall& call) {
+  const std::string own = note_of(call), prefix = str(call.sequence, " ");
+  post(own);
+  std::map<int, std::string> notes;
+  const Clock::time_point end = Clock::now() + kGrace;
+  while (true) {
+    for (int rank : members_.global_ranks) {
+      const std::string key = str("rank ", rank);
+      if (notes.contains(rank) || !members_.store->check({key})) continue;
+      const std::string note = members_.store->get_to_str(key);
+      if (note.starts_with(prefix)) notes[rank] = note;
+    }
+    if (std::ssize(notes) == size() || Clock::now() >= end) break;
+    std::this_thread::sleep_for(kTick);
+  }
+  std::string words;
+  size_t odd = 0;
+  for (int rank : members_.global_ranks) {
+    const std::string& note = notes[rank];
+    if (note == own || ++odd > kMostNamed) continue;
+    words += str("; rank ", rank,
+                 note.empty() ? " is missing" : " called " + note.substr(prefix.size()));
+  }
+  return odd > kMostNamed ? str(words, "; and ", odd - kMostNamed, " more") : words;
+}
+
+void Peers::post(const std::string& note) {
+  members_.store->set(str("rank ", members_.global_ranks[members_.rank]), note);
+  members_.store->set(kAwaited, note);
+}
+
+void Peers::watch() {
+  std::string note;
+  {
+    const std::scoped_lock lock(mutex_);
+    // The launching thread is at the earlier collective.
+    Wait& wait = waits_[waits_[kLaunching].since == Clock::time_point() ? kRecording : kLaunching];
+    if (Clock::now() - wait.since >= kTick) note = std::exchange(wait.note, {});
+  }
+  try {
+    if (!note.empty()) post(note);
+    start_awaited_work();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the waiting rank reports it.
+  }
+}
+
+// A rank that waits on the host for another, as at a gloo barrier, may hold the very collective
+// that the other is waiting for.
+void Peers::start_awaited_work() {
+  backend::Queue* queue = queue_;
+  if (queue == nullptr) return;
+  std::unique_lock lock(queue->mutex, std::try_to_lock);
+  if (!lock) return;
+  if (std::exchange(last_op_, queue->recorder.op_number()) != queue->recorder.op_number()) {
+    last_op_seen_ = Clock::now();
+  }
+  const GroupCall* first = queue->recorder.first_collective(this);
+  if (first == nullptr || Clock::now() - last_op_seen_ < kIdle) return;
+  const uint64_t held = first->sequence;
+  lock.unlock();
+  if (members_.store->check({kAwaited}) &&
+      std::stoull(members_.store->get_to_str(kAwaited)) >= held) {
+    queue->flush();
+  }
+}
+
+}  // namespace torch_pjrt::distributed

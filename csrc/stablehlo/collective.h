@@ -1,0 +1,20 @@
+// Ops across all the replicas of a program. Pieces are joined and parted along dimension 0.
+#pragma once
+
+#include "stablehlo/value.h"
+
+namespace torch_pjrt::hlo {
+
+struct Collective {
+  enum Kind : uint8_t { kAllReduce, kAllGather, kReduceScatter, kAllToAll, kBroadcast };
+  enum Reduction : uint8_t { kSum, kMin, kMax };
+
+  Type result(Type operand, int64_t replicas) const;
+  Value emit(const Value& x, int64_t replicas) const;
+
+  Kind kind;
+  Reduction reduction = kSum;
+  int64_t root = 0;
+};
+
+}  // namespace torch_pjrt::hlo

@@ -1,0 +1,71 @@
+"""Collectives and parallel training, in jobs that each run many cases.
+
+Across processes the CPU plugin's collectives go through the host. With a thread for each rank they
+are StableHLO ops, as on a TPU.
+"""
+
+import pytest
+
+from tests.distributed import collectives, training
+from tests.distributed.launch import run_together, torchrun
+
+SHARED = [case.__name__ for case in collectives.CASES + training.CASES]
+EVERY = SHARED + [case.__name__ for case in training.COMPILED_CASES]
+RANKS = ["-m", "tests.distributed.ranks"]
+
+
+class Job:
+    def __init__(self, folder, ranks, results):
+        self.folder, self.ranks = folder, ranks
+        self.statuses = {status for status, _ in results}
+        self.output = "\n".join(output for _, output in results)
+
+    def assert_passed(self, case):
+        passed = [file.read_text().split() for file in self.folder.iterdir()]
+        assert sum(case in names for names in passed) == self.ranks, self.output
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return {"CHECKPOINT": tmp_path_factory.mktemp("checkpoint")}
+
+
+@pytest.fixture(scope="module")
+def two_agents_of_two(tmp_path_factory, checkpoint):
+    folder = tmp_path_factory.mktemp("four")
+    return Job(folder, 4, torchrun([*RANKS, folder, *EVERY, "save"], 4, 2, checkpoint))
+
+
+@pytest.fixture(scope="module")
+def one_agent_of_two(tmp_path_factory, checkpoint, two_agents_of_two):
+    folder = tmp_path_factory.mktemp("two")
+    return Job(folder, 2, torchrun([*RANKS, folder, *EVERY, "resume"], 2, 1, checkpoint))
+
+
+@pytest.fixture(scope="module")
+def four_threads(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("threads")
+    env = {"TORCH_PJRT_DEVICE_COUNT": 4, "TORCH_PJRT_PLATFORM": "cpu"}
+    return Job(folder, 4, run_together([([*RANKS, folder, *SHARED, "--threads"], env)]))
+
+
+@pytest.mark.parametrize("case", EVERY)
+@pytest.mark.parametrize("job", ["two_agents_of_two", "one_agent_of_two"])
+def test_under_torchrun(job, case, request):
+    request.getfixturevalue(job).assert_passed(case)
+
+
+def test_a_checkpoint_of_four_ranks_resumes_on_two(two_agents_of_two, one_agent_of_two):
+    two_agents_of_two.assert_passed("save")
+    one_agent_of_two.assert_passed("resume")
+    assert two_agents_of_two.statuses == one_agent_of_two.statuses == {0}
+
+
+@pytest.mark.parametrize("case", SHARED)
+def test_as_stablehlo(case, four_threads):
+    four_threads.assert_passed(case)
+
+
+def test_stablehlo_collectives_share_programs_with_other_work(four_threads):
+    assert four_threads.statuses == {0}, four_threads.output
+    assert int(four_threads.output.split()[-1]) > 1000

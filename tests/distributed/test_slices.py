@@ -1,0 +1,82 @@
+"""One rank's programs, recorded without running, and compiled by libtpu for a whole slice."""
+
+import re
+
+import pytest
+
+from tests.support import run_for_json
+
+ONE_RANK = """
+    import json, sys, torch, torch.distributed as dist
+    from examples import train_llama
+    from torch_pjrt import _C
+    from torch_pjrt._device import _state
+
+    ranks, tensor_parallel = map(int, sys.argv[1:])
+    _state.init_dry_run()
+    dist.init_process_group(rank=1, world_size=ranks, store=dist.HashStore())
+    model, mesh = train_llama.build(tensor_parallel, layers=4, width=256)
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(2):
+        _C.take_dry_launches()
+        train_llama.step(model, optimizer, torch.ones(2, 128, dtype=torch.long, device="tpu"))
+    programs = {text: devices for text, devices, _ in _C.take_dry_launches()}
+    for text, devices in programs.items():
+        assert b"temporary_bytes" in _C.target_figures(text, devices)
+    print(json.dumps(programs))
+"""
+
+
+def has_matmul_apart_from_gather(text):
+    """Whether `main` has an all-gather, and a matmul that does not follow from it."""
+    bodies = dict(re.findall(r"func\.func [^@]*@(\w+)(.*?)(?=func\.func|\Z)", text, re.DOTALL))
+    gathered, is_found = set(), False
+    for result, name, arguments in re.findall(
+        r"(%\w+)\S* = \S*call @(\w+)\((.*?)\)", bodies["main"]
+    ):
+        if "all_gather" in bodies[name] or gathered & set(re.findall(r"%\w+", arguments)):
+            gathered.add(result)
+        elif "dot_general" in bodies[name]:
+            is_found = True
+    return is_found and bool(gathered)
+
+
+@pytest.mark.parametrize("tensor_parallel", [1, 2])
+@pytest.mark.parametrize(
+    ("target", "ranks"),
+    [
+        ("v6e:2x2", 4),
+        pytest.param("v6e:16x16", 256, marks=pytest.mark.slow),
+        pytest.param("tpu7x:2x2x1", 8, marks=pytest.mark.slow),
+    ],
+)
+def test_a_sharded_llama_compiles_and_can_overlap_its_gathers(target, ranks, tensor_parallel):
+    env = {"TORCH_PJRT_CHECK_TARGET": target, "TORCH_PJRT_PLATFORM": "cpu"}
+    programs = run_for_json(ONE_RANK, ranks, tensor_parallel, env=env, timeout=900)
+    spans = {len(devices) for devices in programs.values()}
+    assert spans - {0, 1} == {ranks // tensor_parallel, tensor_parallel} - {1}
+    assert any("reduce_scatter" in text for text in programs)
+    assert any(map(has_matmul_apart_from_gather, programs))
+
+
+def test_every_collective_compiles_in_every_kind_of_dtype():
+    code = """
+        import json, torch, torch.distributed as dist
+        from torch_pjrt import _C
+        from torch_pjrt._device import _state
+
+        _state.init_dry_run()
+        dist.init_process_group(rank=0, world_size=4, store=dist.HashStore())
+        for name in "bool uint8 int32 int64 float8_e5m2 half bfloat16 float double cfloat".split():
+            x = torch.empty(8, 3, dtype=getattr(torch, name), device="tpu")
+            dist.all_reduce(x)
+            dist.all_reduce(x, dist.ReduceOp.PRODUCT if x.is_complex() else dist.ReduceOp.MAX)
+            dist.broadcast(x, 2)
+            dist.reduce_scatter_tensor(x[:2], x)
+            dist.all_gather_into_tensor(x, x[:2])
+            dist.all_to_all_single(x, x)
+        launches = _C.take_dry_launches()
+        print(json.dumps([len(_C.target_figures(text, devices)) for text, devices, _ in launches]))
+    """
+    sizes = run_for_json(code, env={"TORCH_PJRT_CHECK_TARGET": "v6e:2x2"})
+    assert sizes and all(sizes)

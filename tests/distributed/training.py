@@ -1,0 +1,240 @@
+"""Cases that each rank runs: a way to train in parallel, against one CPU process."""
+
+import os
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.functional import mse_loss
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+from tests.support import assert_close, sample
+
+WIDTH, BATCH = 7, 16  # No number of ranks divides the width.
+STEPS, WARM_UP = 6, 3
+
+
+class Block(nn.Module):
+    def __init__(self, recomputes=False):
+        super().__init__()
+        self.norm = nn.LayerNorm(WIDTH)
+        self.up, self.down = nn.Linear(WIDTH, 16), nn.Linear(16, WIDTH)
+        self.recomputes = recomputes
+
+    def change(self, x):
+        return self.down(self.up(self.norm(x)).tanh())
+
+    def forward(self, x):
+        if self.recomputes:
+            return x + checkpoint(self.change, x, use_reentrant=False)
+        return x + self.change(x)
+
+
+def filled(model):
+    """Threads share the default generator, so it is not used."""
+    for seed, parameter in enumerate(model.parameters()):
+        parameter.data = sample(*parameter.shape, seed=seed) * 0.3
+    return model
+
+
+def blocks(**options):
+    return filled(nn.Sequential(*(Block(**options) for _ in range(4))))
+
+
+def batch(step):
+    return sample(2, BATCH, WIDTH, seed=100 + step)
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+
+
+def fit(model, optimizer, steps, device="tpu", share=(0, 1), reads=(), clips=True):
+    for step in steps:
+        x, y = batch(step).chunk(share[1], 1)[share[0]].to(device)
+        loss = mse_loss(model(x).float(), y)
+        loss.backward()
+        if clips:
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        if step in reads:
+            assert loss.item() > 0
+    return model
+
+
+def programs():
+    """Threads share the counters, so all stand still while they are read."""
+    dist.barrier()
+    counters = torch.tpu.counters()
+    dist.barrier()
+    return counters["compiles"] + counters["cache_loads"]
+
+
+def whole(tensor):
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).cpu()
+
+
+def assert_same_weights(model, reference, **tolerances):
+    weights = [whole(tensor) for tensor in model.state_dict().values()]
+    assert_close(weights, [*reference.state_dict().values()], **tolerances)
+
+
+def check(model, reference, share=None, clips=True, **tolerances):
+    options = {"share": share or (dist.get_rank(), dist.get_world_size()), "clips": clips}
+    optimizer = sgd(model)
+    fit(model, optimizer, range(WARM_UP - 1), **options)
+    programs()  # The step after a wait is cut differently.
+    fit(model, optimizer, [WARM_UP - 1], **options)
+    warm = programs()
+    fit(model, optimizer, range(WARM_UP, STEPS), **options)
+    assert programs() == warm
+    fit(reference, sgd(reference), range(STEPS), "cpu", clips=clips)
+    assert_same_weights(model, reference, **tolerances)
+
+
+def replicated(model):
+    device = torch.tpu.current_device()
+    return DistributedDataParallel(model.to(device), device_ids=[device])
+
+
+def sharded(model, **options):
+    options.setdefault("mesh", init_device_mesh("tpu", (dist.get_world_size(),)))
+    for part in (*model, model):
+        fully_shard(part, **options)
+    return model
+
+
+def split(model, mesh):
+    parallelize_module(model, mesh, {"*.up": ColwiseParallel(), "*.down": RowwiseParallel()})
+    return model
+
+
+def ddp():
+    check(replicated(blocks()), blocks())
+
+
+def ddp_compiled():
+    check(torch.compile(replicated(blocks())), blocks())
+
+
+def fsdp():
+    check(sharded(blocks()), blocks())
+
+
+def fsdp_compiled():
+    model = blocks()
+    for block in model:
+        block.compile()
+    check(sharded(model), blocks())
+
+
+def fsdp_checkpointing():
+    check(sharded(blocks(recomputes=True)), blocks())
+
+
+def fsdp_mixed_precision():
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    # bfloat16 has three digits, and the steps move weights by about 0.1.
+    check(sharded(blocks(), mp_policy=policy), blocks(), atol=4e-3, rtol=0)
+
+
+def tensor_parallel():
+    mesh = init_device_mesh("tpu", (dist.get_world_size(),))
+    # PyTorch cannot clip a mixture of DTensors and tensors.
+    check(split(blocks().to("tpu"), mesh), blocks(), (0, 1), clips=False)
+
+
+def tensor_parallel_compiled():
+    mesh = init_device_mesh("tpu", (dist.get_world_size(),))
+    check(torch.compile(split(blocks().to("tpu"), mesh)), blocks(), (0, 1), clips=False)
+
+
+def fsdp_with_tensor_parallel():
+    mesh = init_device_mesh("tpu", (dist.get_world_size() // 2, 2), mesh_dim_names=("dp", "tp"))
+    model = sharded(split(blocks(), mesh["tp"]), mesh=mesh["dp"])
+    check(model, blocks(), (mesh["dp"].get_local_rank(), mesh["dp"].size()), clips=False)
+
+
+def sync_batch_norm():
+    def model():
+        return filled(nn.Sequential(Block(), nn.BatchNorm1d(WIDTH), Block()))
+
+    check(replicated(nn.SyncBatchNorm.convert_sync_batchnorm(model())), model())
+
+
+def pipeline():
+    rank, size = dist.get_rank(), dist.get_world_size()
+    own = slice(rank * 4 // size, (rank + 1) * 4 // size)
+    model, device = blocks()[own].to("tpu"), torch.device("tpu", torch.tpu.current_device())
+    schedule = Schedule1F1B(PipelineStage(model, rank, size, device), 4, mse_loss)
+    optimizer, seen = sgd(model), []
+    for step in range(STEPS):
+        x, y = batch(step).to(device)
+        schedule.step(*[x][: rank == 0], target=y)
+        optimizer.step()
+        optimizer.zero_grad()
+        seen.append(programs())
+    assert seen[-1] == seen[WARM_UP - 1]
+    reference = blocks()
+    fit(reference, sgd(reference), range(STEPS), "cpu", clips=False)
+    assert_same_weights(model, reference[own])
+
+
+def one_rank_reads_the_loss():
+    rank, size = dist.get_rank(), dist.get_world_size()
+    reference = blocks()
+    fit(reference, sgd(reference), range(8), "cpu")
+    for model in (replicated(blocks()), sharded(blocks())):
+        fit(model, sgd(model), range(8), share=(rank, size), reads=(1, 2, 6) if rank == 1 else ())
+        assert_same_weights(model, reference)
+
+
+def _with_adam(model):
+    return model, torch.optim.AdamW(model.parameters(), lr=0.01)
+
+
+def save():
+    model, optimizer = _with_adam(sharded(blocks()))
+    fit(model, optimizer, range(2), share=(dist.get_rank(), dist.get_world_size()))
+    state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+    dcp.save(state, checkpoint_id=os.environ["CHECKPOINT"])
+
+
+def resume():
+    model, optimizer = _with_adam(sharded(blocks()))
+    state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+    dcp.load(state, checkpoint_id=os.environ["CHECKPOINT"])
+    set_state_dict(
+        model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+    )
+    reference, its_optimizer = _with_adam(blocks())
+    fit(reference, its_optimizer, range(2), "cpu")
+    assert_same_weights(model, reference)
+    for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
+        moments = {name: whole(value) for name, value in optimizer.state[ours].items()}
+        assert_close(moments, its_optimizer.state[theirs], atol=1e-7)
+    fit(model, optimizer, [2], share=(dist.get_rank(), dist.get_world_size()))
+    assert_same_weights(model, fit(reference, its_optimizer, [2], "cpu"))
+
+
+CASES = [
+    ddp,
+    fsdp,
+    fsdp_checkpointing,
+    fsdp_mixed_precision,
+    tensor_parallel,
+    fsdp_with_tensor_parallel,
+    sync_batch_norm,
+    pipeline,
+    one_rank_reads_the_loss,
+]
+COMPILED_CASES = [ddp_compiled, fsdp_compiled, tensor_parallel_compiled]

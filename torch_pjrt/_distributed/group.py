@@ -1,0 +1,47 @@
+"""Adds "tpu_dist" to torch.distributed."""
+
+import functools
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from torch_pjrt import _C, _platform
+from torch_pjrt._device import _state
+from torch_pjrt._distributed import job
+
+NAME = "tpu_dist"
+
+
+def install() -> None:
+    dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["tpu"])
+    configure = dist.BackendConfig.__init__
+
+    # With no backend named, PyTorch serves the accelerator alone, and CPU jobs would break.
+    @functools.wraps(configure)
+    def configure_with_cpu(self: Any, backend: Any) -> None:
+        configure(self, backend)
+        if backend == dist.Backend.UNDEFINED and not _state.is_dry_run():
+            self.device_backend_map = {"cpu": dist.Backend.GLOO, **self.device_backend_map}
+
+    dist.BackendConfig.__init__ = configure_with_cpu  # type: ignore[method-assign]
+
+
+def _create(group: Any, _options: Any) -> _C.ProcessGroup:
+    is_default = not group.global_ranks_in_group
+    if is_default and _platform.spans_processes() and not _state.is_initialized():
+        if job.current() is None:
+            job.learn(group.store, group.group_rank, group.group_size)
+        # Opening waits for every rank, so none may put it off. With too few chips, the job may
+        # be meant for the CPU.
+        if (own := job.current()) and own.local_size <= _platform.chip_count():
+            _state.init()
+    ranks = group.global_ranks_in_group or range(group.group_size)
+    return _C.ProcessGroup(group.store, group.group_rank, list(ranks), group.timeout)
+
+
+def connect(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
+    """The core calls this for each new group."""
+    if _state.is_dry_run():
+        return None
+    return dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, timeout)

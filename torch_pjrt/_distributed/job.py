@@ -1,0 +1,57 @@
+"""This process's place in a job of several."""
+
+import json
+import os
+import socket
+from dataclasses import dataclass
+from typing import Any
+
+from torch_pjrt import _environment
+
+_MOST_RANKS = 1 << 20
+
+
+@dataclass(frozen=True)
+class Job:
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    store: Any = None  # Without one, the launcher's is used.
+
+    def open_store(self) -> Any:
+        import torch.distributed as dist
+
+        store = self.store or next(dist.rendezvous("env://"))[0]
+        # A launcher's store outlives the ranks that it restarts.
+        attempt = _environment.text("TORCHELASTIC_RESTART_COUNT", "0")
+        return dist.PrefixStore(f"torch_pjrt/{attempt}", store)
+
+
+_learned: Job | None = None
+
+
+def current() -> Job | None:
+    """The job that torchrun's variables, or else the default process group, describe."""
+    if not all(map(_environment.text, ("RANK", "WORLD_SIZE", "LOCAL_RANK"))):
+        return _learned
+    size = _environment.integer("WORLD_SIZE", 1, 1, _MOST_RANKS)
+    rank = _environment.integer("RANK", 0, 0, size - 1)
+    local_rank = _environment.integer("LOCAL_RANK", 0, 0, size - 1)
+    local_size = _environment.integer("LOCAL_WORLD_SIZE", local_rank + 1, local_rank + 1, size)
+    return Job(rank, size, local_rank, local_size) if size > 1 else None
+
+
+def learn(store: Any, rank: int, size: int) -> None:
+    """For ranks started with no launcher, as by `torch.multiprocessing.spawn`."""
+    global _learned
+    places = gather(store, "place", rank, size, [socket.gethostname(), os.getpid()])
+    neighbours = [place for place in places if place[0] == places[rank][0]]
+    if size > 1 and neighbours.count(places[rank]) == 1:  # Else the ranks are threads.
+        _learned = Job(rank, size, neighbours.index(places[rank]), len(neighbours), store)
+
+
+def gather(store: Any, topic: str, rank: int, size: int, own: Any) -> list[Any]:
+    """Each rank's `own`, which JSON must be able to hold."""
+    store.set(f"{topic}/{rank}", json.dumps(own))
+    return list(map(json.loads, store.multi_get([f"{topic}/{other}" for other in range(size)])))
