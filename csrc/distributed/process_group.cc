@@ -317,11 +317,7 @@ void ProcessGroup::abort() {
 // Other ranks may be waiting for what is pending here.
 void ProcessGroup::shutdown() {
   if (communicator_.device() >= 0) {
-    backend::guarded([&] {
-      backend::Queue& queue = backend::queue_of(communicator_.device());
-      queue.flush();
-      queue.device.mark().wait();
-    });
+    backend::guarded([&] { backend::queue_of(communicator_.device()).synchronize(); });
   }
   communicator_.peers().give_up("tpu_dist: the process group was destroyed");
 }

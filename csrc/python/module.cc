@@ -52,7 +52,10 @@ graph::CallSite user_line() {
 
 std::map<std::string, int64_t> counters() {
   if (backend::is_open()) {
-    for (backend::Queue& queue : backend::context().queues) queue.device.drain();
+    for (backend::Queue& queue : backend::context().queues) {
+      // Another thread's rank may be waiting for this one.
+      if (!queue.device.has_peers() || &queue == &backend::queue_of(-1)) queue.device.drain();
+    }
   }
   const runtime::Counters& c = runtime::counters;
   return {{"compiles", c.compiles},

@@ -54,6 +54,7 @@ CellPtr Device::copy(const Cell& cell) const {
 
 void Device::launch(Launch launch) {
   ++counters.launches;
+  if (!launch.collectives.empty()) has_peers_ = true;
   enqueue([this, launch = std::move(launch)]() mutable { issue(launch); });
   const std::scoped_lock lock(mutex_);
   last_launch_ = submitted_;

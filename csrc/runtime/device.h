@@ -36,6 +36,8 @@ class Device final : public Launcher {
   // Raises the first error that nobody has been told of.
   void raise_unreported();
   bool is_idle();
+  // Whether it has ever been given a collective, and so may be waiting for other ranks.
+  bool has_peers() const { return has_peers_; }
 
  private:
   struct Running {
@@ -58,6 +60,7 @@ class Device final : public Launcher {
   Compiler& compiler_;
   const pjrt::DeviceInfo& info_;
   MemoryMeter memory_;
+  std::atomic<bool> has_peers_;
 
   std::mutex mutex_;
   std::condition_variable queued_;

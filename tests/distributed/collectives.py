@@ -226,15 +226,17 @@ def ranks_that_differ():
     assert_equal(x, torch.ones(4))
 
 
-def reading_before_a_host_barrier():
-    """Rank 0 waits for a collective that the others have only recorded when they block."""
+def reading_before_the_others_block():
+    """Rank 0 waits for a collective that the others have only recorded."""
     rank, size = place()
-    host = dist.new_group(backend="gloo")
-    x = reduced(torch.ones(2))
-    if rank == 0:
-        assert x[0].item() == size
-    dist.barrier(host)
-    assert x[1].item() == size
+    host, store = dist.new_group(backend="gloo"), dist.distributed_c10d._get_default_store()
+    for block in (lambda: dist.all_reduce(torch.ones(1), group=host), lambda: store.wait(["2"])):
+        x = reduced(torch.ones(2))
+        if rank == 0:
+            assert x[0].item() == size
+            store.set(str(store.add("reads", 1)), "")
+        block()
+        assert x[1].item() == size
 
 
 def no_fallbacks():
@@ -257,6 +259,6 @@ CASES = [
     subgroups,
     bad_arguments,
     ranks_that_differ,
-    reading_before_a_host_barrier,
+    reading_before_the_others_block,
     no_fallbacks,
 ]

@@ -18,6 +18,13 @@ from tests.distributed import collectives, training
 THREADS = 4
 
 
+class Forgetful(dict):
+    """DTensor's fake tensors would otherwise get the device of the thread that came first."""
+
+    def __setitem__(self, key, value):
+        pass
+
+
 def run_cases(options, local_rank, **place):
     torch.tpu.set_device(local_rank)
     dist.init_process_group(
@@ -35,6 +42,7 @@ def run_threads(options):
 
     _install_threaded_pg()  # For its world, of which each thread has its own.
     torch._C._distributed_c10d._set_thread_isolation_mode(True)
+    torch._subclasses.FakeTensorMode.cache = Forgetful()
     store = dist.HashStore()
 
     def run(rank):

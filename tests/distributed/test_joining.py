@@ -112,6 +112,7 @@ def test_ranks_need_no_launcher(backend):
         )
         x = torch.ones(1, device="tpu")
         dist.all_reduce(x)
+        torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).tpu())(x).backward()
         dist.barrier()
         assert x.item() == 2
         dist.destroy_process_group()
@@ -121,16 +122,19 @@ def test_ranks_need_no_launcher(backend):
         assert status == 0, output
 
 
-def test_a_job_on_the_cpu_is_left_alone():
+@pytest.mark.parametrize("backend", ["", "gloo", "cpu:gloo"])
+def test_a_job_on_the_cpu_is_left_alone(backend):
     code = """
-        import torch, torch.distributed as dist
+        import sys, torch, torch.distributed as dist
 
-        dist.init_process_group()
+        dist.init_process_group(sys.argv[1] or None)
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+        model(torch.ones(1)).backward()
         x = torch.ones(1)
         dist.all_reduce(x)
         dist.barrier()
         assert x.item() == 2 and not torch.tpu.is_initialized()
         dist.destroy_process_group()
     """
-    for status, output in run_ranks(code, 2, env={"TORCH_PJRT_PLATFORM": "cpu"}):
+    for status, output in run_ranks(code, 2, backend, env={"TORCH_PJRT_PLATFORM": "cpu"}):
         assert status == 0, output

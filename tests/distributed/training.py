@@ -1,5 +1,6 @@
 """Cases that each rank runs: a way to train in parallel, against one CPU process."""
 
+import itertools
 import os
 
 import torch
@@ -53,8 +54,15 @@ def batch(step):
     return sample(2, BATCH, WIDTH, seed=100 + step)
 
 
+def is_distributed(tensor):
+    return isinstance(tensor, DTensor)
+
+
 def sgd(model):
-    return torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+    # A foreach op cannot mix DTensors with tensors.
+    kinds = sorted(model.parameters(), key=is_distributed)
+    groups = [{"params": [*group]} for _, group in itertools.groupby(kinds, is_distributed)]
+    return torch.optim.SGD(groups, lr=0.05, momentum=0.9)
 
 
 def fit(model, optimizer, steps, device="tpu", share=(0, 1), reads=(), clips=True):
@@ -80,7 +88,7 @@ def programs():
 
 
 def whole(tensor):
-    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).cpu()
+    return (tensor.full_tensor() if is_distributed(tensor) else tensor).cpu()
 
 
 def assert_same_weights(model, reference, **tolerances):

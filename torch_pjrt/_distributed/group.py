@@ -17,14 +17,18 @@ def install() -> None:
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["tpu"])
     configure = dist.BackendConfig.__init__
 
-    # With no backend named, PyTorch serves the accelerator alone, and CPU jobs would break.
     @functools.wraps(configure)
-    def configure_with_cpu(self: Any, backend: Any) -> None:
+    def configure_both(self: Any, backend: Any) -> None:
         configure(self, backend)
+        # With no backend named, PyTorch serves the accelerator alone, and CPU jobs would break.
         if backend == dist.Backend.UNDEFINED and not _state.is_dry_run():
             self.device_backend_map = {"cpu": dist.Backend.GLOO, **self.device_backend_map}
+        # Every group of a job that is bound to a device must serve it, as gloo does CUDA.
+        elif (bound := getattr(dist.group.WORLD, "bound_device_id", None)) and bound.type == "tpu":
+            self.device_backend_map.pop("cuda", None)
+            self.device_backend_map.setdefault("tpu", NAME)
 
-    dist.BackendConfig.__init__ = configure_with_cpu  # type: ignore[method-assign]
+    dist.BackendConfig.__init__ = configure_both  # type: ignore[method-assign]
 
 
 def _create(group: Any, _options: Any) -> _C.ProcessGroup:
