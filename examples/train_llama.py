@@ -27,7 +27,6 @@ def build(tensor_parallel: int, layers: int, width: int) -> tuple[Any, DeviceMes
         intermediate_size=4 * width,
         num_hidden_layers=layers,
         num_attention_heads=HEADS,
-        use_cache=False,
     )
     torch.manual_seed(0)
     model = LlamaForCausalLM(config)

@@ -20,6 +20,7 @@ class Settings:
     launch_blocking: bool
     fallback_is_error: bool
     has_one_chip: bool
+    slice_size: int
     def add_client_option(self, name: str, value: str | bool | int | list[int], /) -> None: ...
 
 class ProcessGroup:

@@ -4,12 +4,17 @@ import os
 from pathlib import Path
 
 from torch_pjrt import _C, _environment, _platform
+from torch_pjrt._distributed import job
 from torch_pjrt._targets import parse_target
 
 
-def read_settings(platform: _platform.Platform) -> _C.Settings:
-    _platform.devices()  # Raises for a bad count, which registering passed over.
+def read_settings(platform: _platform.Platform, is_dry_run: bool) -> _C.Settings:
+    count, _ = _platform.devices()  # Raises for a bad count, which registering passed over.
     settings = _C.Settings()
+    settings.dry_run = is_dry_run
+    if platform.name in ("tpu", "cpu"):
+        own = job.current()
+        settings.slice_size = own.size if own else _platform.chip_count() or count
     settings.platform = platform.name
     settings.plugin_path = os.fsencode(platform.plugin)
     if platform.name == "cuda":
@@ -27,6 +32,8 @@ def read_settings(platform: _platform.Platform) -> _C.Settings:
     if names := _environment.text("TORCH_PJRT_CHECK_TARGET"):
         targets = [parse_target(name.strip()) for name in names.split(",")]
         settings.targets = [_C.Target(t.name, t.topology, t.chips_per_host) for t in targets]
+        if is_dry_run:
+            settings.slice_size = targets[0].devices
         settings.libtpu_path = os.fsencode(_platform.find_libtpu())
         settings.target_compiler_path = os.fsencode(Path(_C.__file__).with_name("_target_compiler"))
     return settings

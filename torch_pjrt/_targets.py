@@ -35,6 +35,14 @@ class Target:
         return f"{self.generation}:{'x'.join(map(str, self.grid))}"
 
     @property
+    def chips(self) -> int:
+        return math.prod(self.grid)
+
+    @property
+    def devices(self) -> int:
+        return self.chips * (2 if self.generation == "tpu7x" else 1)
+
+    @property
     def chips_per_host(self) -> list[int]:
         return [min(pair) for pair in zip((*self.grid, 1), _HOST_GRID, strict=False)]
 

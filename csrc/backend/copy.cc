@@ -91,9 +91,10 @@ void copy_through_host(const Tensor& self, const Tensor& source) {
 // Chip to chip, without waiting for either. False for a value that the host must trim.
 bool copy_across(const Tensor& self, const Tensor& source) {
   Queue &from = queue_of(source.device().index()), &to = queue_of(self.device().index());
-  if (from.device.info().id == to.device.info().id || context().settings.dry_run ||
-      self.scalar_type() != source.scalar_type() || self.sizes() != source.sizes()) {
-    return false;
+  if (from.device.info().id == to.device.info().id || context().settings.dry_run) return false;
+  if (self.scalar_type() != source.scalar_type() || self.sizes() != source.sizes()) {
+    self.copy_(source.to(self.device()));
+    return true;
   }
   graph::ValuePtr value;  // Holding it keeps its buffer from being donated.
   runtime::CellPtr cell;

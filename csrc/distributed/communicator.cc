@@ -140,15 +140,16 @@ Tensor Communicator::record(const Request& request, const Collective& collective
   if (fragments_.size() == kMostFragments) fragments_.clear();
   graph::FragmentPtr& fragment = fragments_[{collective.kind, collective.reduction,
                                              static_cast<uint64_t>(collective.root), type.hash()}];
-  if (!fragment) fragment = graph::collective_fragment(collective, type, peers_->size(), devices_);
+  if (!fragment)
+    fragment = graph::collective_fragment(collective, type, span_.groups, span_.devices);
   {
     backend::Recording recording(queue, backend::current_phase());
     graph::ValuePtr operand = recording.read(backend::Window(x));
     // Nothing can be fused with what goes through the host, so it need not wait for a cut.
-    if (devices_.empty()) recording.recorder().flush();
+    if (span_.devices.empty()) recording.recorder().flush();
     recording.write(backend::Window(result),
                     recording.append_collective(fragment, std::move(operand), std::move(call)));
-    if (devices_.empty()) recording.recorder().flush();
+    if (span_.devices.empty()) recording.recorder().flush();
   }
   if (backend::context().settings.launch_blocking) queue.synchronize();
   return result;
@@ -178,11 +179,13 @@ backend::Queue& Communicator::bind(const GroupCall& call, c10::DeviceIndex devic
   backend::Queue& queue = backend::queue_of(device);
   if (device_ < 0) {
     queue.flush();
-    devices_ = peers_->connect(call, queue);
+    const std::vector<int> members = peers_->connect(call, queue);
+    span_ = members.empty() ? Span{{}, {hlo::range(peers_->size())}}
+                            : span_of(members, backend::context().settings.slice_size);
   } else if (device != device_) {
     backend::Queue& before = backend::queue_of(device_);
     check_as(ErrorKind::kValue,
-             devices_.empty() || before.device.info().id == queue.device.info().id,
+             span_.devices.empty() || before.device.info().id == queue.device.info().id,
              call.description, ": this rank joined the group with tpu:", int{device_},
              ", but the tensor is on tpu:", int{device});
     before.flush();  // Its collectives come first.

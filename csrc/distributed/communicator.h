@@ -3,6 +3,7 @@
 #pragma once
 
 #include "distributed/peers.h"
+#include "distributed/span.h"
 
 namespace torch_pjrt::distributed {
 
@@ -46,7 +47,7 @@ class Communicator {
   std::mutex mutex_;
   std::atomic<uint64_t> sequence_;
   std::atomic<c10::DeviceIndex> device_{-1};
-  std::vector<int> devices_;
+  Span span_;
   std::unordered_map<Key, graph::FragmentPtr, KeyHash> fragments_;
 };
 

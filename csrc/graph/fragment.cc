@@ -13,9 +13,9 @@ void Fragment::identify() {
 }
 
 FragmentPtr collective_fragment(const hlo::Collective& collective, const hlo::Type& operand,
-                                int64_t ranks, std::vector<int> devices) {
+                                const std::vector<hlo::Dims>& groups, std::vector<int> devices) {
   hlo::Function function;
-  const hlo::Value x = function.parameter(operand), y = collective.emit(x, ranks);
+  const hlo::Value x = function.parameter(operand), y = collective.emit(x, groups);
   auto fragment = std::make_shared<Fragment>();
   fragment->op = "collective";
   fragment->text = function.text({x}, {y});

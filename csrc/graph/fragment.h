@@ -39,6 +39,6 @@ struct Fragment {
 using FragmentPtr = std::shared_ptr<const Fragment>;
 
 FragmentPtr collective_fragment(const hlo::Collective& collective, const hlo::Type& operand,
-                                int64_t ranks, std::vector<int> devices);
+                                const std::vector<hlo::Dims>& groups, std::vector<int> devices);
 
 }  // namespace torch_pjrt::graph

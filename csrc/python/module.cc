@@ -90,6 +90,7 @@ void bind_settings(py::module_& module) {
       .def(py::init())
       .def_readwrite("platform", &Settings::platform)
       .def_readwrite("plugin_path", &Settings::plugin_path)
+      .def_readwrite("slice_size", &Settings::slice_size)
       .def_readwrite("has_one_chip", &Settings::has_one_chip)
       .def("add_client_option",
            [](Settings& settings, std::string name, decltype(pjrt::Option::value) value) {

@@ -23,6 +23,7 @@ struct Settings {
   // Set where the client joins those of the job's other processes.
   std::shared_ptr<pjrt::KeyValues> job_store;
   int device_count = 1;
+  int slice_size = 0;  // The devices that a program with collectives spans; 0 for its group's.
   bool has_one_chip = false;  // Every device index then means that chip.
   std::string cache_folder;   // Empty for no disk cache.
   int64_t cache_bytes = 0;

@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "stablehlo/elementwise.h"
+#include "stablehlo/regions.h"
 
 namespace torch_pjrt::hlo {
 namespace {
@@ -14,14 +15,17 @@ std::string combiner(Collective::Reduction reduction, DType dtype) {
 }
 
 // Neither a TPU nor XLA:CPU has `collective_broadcast`, so the others add what changes no bit.
-Value broadcast_from(int64_t root, const Value& x, int64_t replicas) {
+Value broadcast_from(int64_t root, const Value& x, const std::vector<Dims>& groups) {
   const Collective sum{Collective::kAllReduce};
-  const Value is_root = eq(emit("stablehlo.replica_id", {}, {kU32, {}}), root);
+  Dims roots;
+  for (const Dims& group : groups) roots.push_back(group[root]);
+  const Value own = emit("stablehlo.replica_id", {}, {kU32, {}});
+  const Value is_root = reduce_sum(eq(table(roots, kU32), own), {0});
   // A TPU's float64 is a pair of floats, whose bits cannot be taken.
-  if (x.dtype() == kF64) return sum.emit(select(is_root, x, -0.0), replicas);
-  if (x.dtype() == kBool) return ne(broadcast_from(root, convert(x, kU8), replicas), 0);
+  if (x.dtype() == kF64) return sum.emit(select(is_root, x, -0.0), groups);
+  if (x.dtype() == kBool) return ne(broadcast_from(root, convert(x, kU8), groups), 0);
   const Value bits = bitcast(x, unsigned_of_size(byte_size(x.dtype())));
-  return bitcast(sum.emit(select(is_root, bits, 0), replicas), x.dtype());
+  return bitcast(sum.emit(select(is_root, bits, 0), groups), x.dtype());
 }
 
 }  // namespace
@@ -32,13 +36,16 @@ Type Collective::result(Type operand, int64_t replicas) const {
   return operand;
 }
 
-Value Collective::emit(const Value& x, int64_t replicas) const {
+Value Collective::emit(const Value& x, const std::vector<Dims>& groups) const {
+  const int64_t replicas = std::ssize(groups.at(0));
   Function::current().forbid_replay();  // Another rank might pad otherwise.
+  std::vector<std::string> lists;
+  for (const Dims& group : groups) lists.push_back(str(group));
   const auto across = [&](std::string_view op, const std::string& attributes, bool reduces) {
     return hlo::emit(
         op, {x}, result(x.type(), replicas),
-        str(attributes, "replica_groups = dense<[", range(replicas), "]> : tensor<1x", replicas,
-            "xi64>"),
+        str(attributes, "replica_groups = dense<", lists, "> : tensor<", groups.size(), "x",
+            replicas, "xi64>"),
         reduces ? std::vector{combiner(reduction, x.dtype())} : std::vector<std::string>());
   };
   switch (kind) {
@@ -54,7 +61,7 @@ Value Collective::emit(const Value& x, int64_t replicas) const {
                         replicas, " : i64, "),
                     false);
     default:
-      return broadcast_from(root, x, replicas);
+      return broadcast_from(root, x, groups);
   }
 }
 

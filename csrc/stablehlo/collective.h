@@ -1,4 +1,4 @@
-// Ops across all the replicas of a program. Pieces are joined and parted along dimension 0.
+// Ops across the replicas of a program. Pieces are joined and parted along dimension 0.
 #pragma once
 
 #include "stablehlo/value.h"
@@ -10,7 +10,8 @@ struct Collective {
   enum Reduction : uint8_t { kSum, kMin, kMax };
 
   Type result(Type operand, int64_t replicas) const;
-  Value emit(const Value& x, int64_t replicas) const;
+  // Each group lists replicas in the order of their ranks.
+  Value emit(const Value& x, const std::vector<Dims>& groups) const;
 
   Kind kind;
   Reduction reduction = kSum;

@@ -194,6 +194,9 @@ def subgroups():
     for _ in range(2):
         part = reduced(x[rank], group=groups[rank % 2])
         assert_close(reduced(part), x.sum(0) * (size // 2))
+    own = x[rank].to("tpu")
+    dist.broadcast(own, halves[rank % 2][-1], groups[rank % 2])
+    assert_equal(own, x[halves[rank % 2][-1]])
     split = dist.split_group(split_ranks=halves)
     assert_close(reduced(x[rank], group=split), x[rank % 2 :: 2].sum(0))
 

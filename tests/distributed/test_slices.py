@@ -31,9 +31,10 @@ def has_matmul_apart_from_gather(text):
     """Whether `main` has an all-gather, and a matmul that does not follow from it."""
     bodies = dict(re.findall(r"func\.func [^@]*@(\w+)(.*?)(?=func\.func|\Z)", text, re.DOTALL))
     gathered, is_found = set(), False
-    for result, name, arguments in re.findall(
-        r"(%\w+)\S* = \S*call @(\w+)\((.*?)\)", bodies["main"]
-    ):
+    for line in bodies["main"].splitlines():
+        if not (call := re.match(r'\s*(%\w+)\S* = "func.call"\((.*?)\).*callee = @(\w+)', line)):
+            continue
+        result, arguments, name = call.groups()
         if "all_gather" in bodies[name] or gathered & set(re.findall(r"%\w+", arguments)):
             gathered.add(result)
         elif "dot_general" in bodies[name]:
@@ -53,8 +54,9 @@ def has_matmul_apart_from_gather(text):
 def test_a_sharded_llama_compiles_and_can_overlap_its_gathers(target, ranks, tensor_parallel):
     env = {"TORCH_PJRT_CHECK_TARGET": target, "TORCH_PJRT_PLATFORM": "cpu"}
     programs = run_for_json(ONE_RANK, ranks, tensor_parallel, env=env, timeout=900)
-    spans = {len(devices) for devices in programs.values()}
-    assert spans - {0, 1} == {ranks // tensor_parallel, tensor_parallel} - {1}
+    assert {len(devices) for devices in programs.values()} - {0} == {ranks}
+    sizes = set(map(int, re.findall(r"replica_groups.*?tensor<\d+x(\d+)", "".join(programs))))
+    assert sizes == {ranks // tensor_parallel, tensor_parallel} - {1}
     assert any("reduce_scatter" in text for text in programs)
     assert any(map(has_matmul_apart_from_gather, programs))
 
@@ -70,7 +72,7 @@ def test_every_collective_compiles_in_every_kind_of_dtype():
         for name in "bool uint8 int32 int64 float8_e5m2 half bfloat16 float double cfloat".split():
             x = torch.empty(8, 3, dtype=getattr(torch, name), device="tpu")
             dist.all_reduce(x)
-            dist.all_reduce(x, dist.ReduceOp.PRODUCT if x.is_complex() else dist.ReduceOp.MAX)
+            dist.all_reduce(x, dist.ReduceOp.AVG if x.is_complex() else dist.ReduceOp.MAX)
             dist.broadcast(x, 2)
             dist.reduce_scatter_tensor(x[:2], x)
             dist.all_gather_into_tensor(x, x[:2])

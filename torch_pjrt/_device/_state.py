@@ -29,8 +29,7 @@ def init() -> None:
                 platform = _platform.find_platform()
                 if platform.name == "cuda":
                     _nvidia.load_libraries()
-                settings = read_settings(platform)
-                settings.dry_run = _is_dry_run
+                settings = read_settings(platform, _is_dry_run)
                 if (own := job.current()) and not _is_dry_run:
                     joining.join(own, settings)
                 _C.open(settings)

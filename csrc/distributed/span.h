@@ -1,0 +1,18 @@
+// The devices that a group's programs are compiled for. libtpu refuses most parts of a slice, such
+// as every second chip, so a program spans the whole and names the group among others like it.
+#pragma once
+
+#include "stablehlo/type.h"
+
+namespace torch_pjrt::distributed {
+
+struct Span {
+  std::vector<int> devices;       // A replica for each. None for a group that uses the host.
+  std::vector<hlo::Dims> groups;  // Of replicas, all of one size.
+};
+
+// `members` are device ids in the order of ranks. The slice's ids count from 0; with a size of 0,
+// or one that the group's does not divide, the span is the members alone.
+Span span_of(const std::vector<int>& members, int slice_size);
+
+}  // namespace torch_pjrt::distributed
