@@ -70,4 +70,11 @@ set_target_properties(_C PROPERTIES SKIP_BUILD_RPATH ON)
 add_executable(_target_compiler csrc/runtime/target_compiler_main.cc)
 target_link_libraries(_target_compiler PRIVATE pjrt Threads::Threads ${CMAKE_DL_LIBS})
 
-install(TARGETS _C _target_compiler DESTINATION torch_pjrt)
+add_library(_cuda_names MODULE csrc/preload/cuda_names.cc)
+target_include_directories(_cuda_names SYSTEM PRIVATE "${TORCH_ROOT}/include")
+target_compile_options(_cuda_names PRIVATE -fno-threadsafe-statics)
+target_link_libraries(_cuda_names PRIVATE ${CMAKE_DL_LIBS})
+target_link_options(_cuda_names PRIVATE -Wl,--as-needed)
+set_target_properties(_cuda_names PROPERTIES PREFIX "")
+
+install(TARGETS _C _cuda_names _target_compiler DESTINATION torch_pjrt)

@@ -4,21 +4,19 @@ Nothing runs: each program is compiled for the target by libtpu, and every figur
 """
 
 import argparse
-import functools
 import json
 import os
-import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 
 import torch
 from rich.console import Console
 from rich.table import Table
 
-from torch_pjrt import _C
+from torch_pjrt import _journal
 from torch_pjrt._device import _state
+from torch_pjrt._plan.figures import figures_of
 
 LLAMA = {
     "vocab_size": 32000,
@@ -30,27 +28,6 @@ LLAMA = {
 }
 TOKENS = 2048
 LABELS = {"jax": "Hand-written JAX", "eager": "torch-pjrt", "compiled": "torch-pjrt, compiled"}
-
-
-@dataclass(frozen=True)
-class Figures:
-    seconds: float
-    cycles: int
-    held_bytes: int  # Arguments and results.
-    temporary_bytes: int
-
-
-@functools.cache
-def figures_of(text: str) -> Figures:
-    lines, _, program = _C.target_figures(text, []).partition(b"\n\n")
-    named = {k: float(v) for k, _, v in (s.rpartition("=") for s in lines.decode().splitlines())}
-    cycles = [int(n) for n in re.findall(rb'"estimated_cycles":"(\d+)"', program)]
-    return Figures(
-        seconds=named["optimal_seconds"] % 1,  # Each op of unknown cost adds -1.
-        cycles=sum(n for n in cycles if n < 2**62),  # The largest int64 means "unknown".
-        held_bytes=int(named["argument_bytes"] + named["output_bytes"] - named["alias_bytes"]),
-        temporary_bytes=int(named["temporary_bytes"]),
-    )
 
 
 def torch_launches(is_compiled: bool) -> list[tuple[str, int]]:
@@ -67,13 +44,13 @@ def torch_launches(is_compiled: bool) -> list[tuple[str, int]]:
         forward(input_ids=tokens, labels=tokens).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        launches = _C.take_dry_launches()
-    return [(text, live_bytes) for text, _, live_bytes in launches]
+        launches = _journal.take_launches()
+    return [(entry.program.text(), entry.live_bytes) for entry in launches]
 
 
 def measure(contender: str, target: str) -> dict[str, float]:
     os.environ["TORCH_PJRT_CHECK_TARGET"] = target
-    _state.init_dry_run()
+    _state.keep_journal(small_bytes=1 << 20)
     if contender == "jax":
         from benchmarks import jax_llama
 

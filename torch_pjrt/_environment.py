@@ -39,3 +39,14 @@ def size(name: str, default: str) -> int:
         raise RuntimeError(f"{name} must be a size such as 500M or 2G, got {value!r}")
     power = _UNITS.index(match[2]) + 1 if match[2] else 0
     return min(int(float(match[1]) * 1024**power), 2**62)
+
+
+def cache_bytes() -> int:
+    return size("TORCH_PJRT_CACHE_SIZE", "4G")
+
+
+def cache_folder() -> str:
+    import platformdirs  # Not at the top: `import torch` would pay for it.
+
+    folder = text("TORCH_PJRT_CACHE_DIR") or platformdirs.user_cache_dir("torch-pjrt")
+    return os.path.abspath(os.path.expanduser(folder))

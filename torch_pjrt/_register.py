@@ -4,7 +4,7 @@ import atexit
 import logging
 import os
 
-from torch_pjrt import _platform
+from torch_pjrt import _platform, _tools
 
 _FREE_SLOT = "privateuseone"
 
@@ -13,6 +13,10 @@ log = logging.getLogger("torch_pjrt")
 
 def autoload() -> None:
     """Called by `import torch`, which an exception here would break."""
+    if os.environ.get(_tools.VARIABLE):  # Without its tool, the script must not go on.
+        register()
+        _tools.activate()
+        return
     try:
         if os.environ.get("TORCH_PJRT_PLATFORM") or _platform.count_chips() or not _has_rival():
             register()

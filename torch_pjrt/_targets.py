@@ -32,7 +32,7 @@ class Target:
 
     @property
     def topology(self) -> str:
-        return f"{self.generation}:{'x'.join(map(str, self.grid))}"
+        return topology(self.generation, self.grid)
 
     @property
     def chips(self) -> int:
@@ -45,6 +45,12 @@ class Target:
     @property
     def chips_per_host(self) -> list[int]:
         return [min(pair) for pair in zip((*self.grid, 1), _HOST_GRID, strict=False)]
+
+
+def topology(generation: str, grid: tuple[int, ...]) -> str:
+    """libtpu's name for a grid of chips, whose last axes may be left out if they are 1."""
+    axes = (*grid, 1, 1, 1)[: _GENERATIONS[generation].axes]
+    return f"{generation}:{'x'.join(map(str, axes))}"
 
 
 def parse_target(name: str) -> Target:

@@ -28,6 +28,17 @@ hlo::Precision float32_precision() {
 
 }  // namespace
 
+Queue::Queue(const runtime::Settings& settings, const runtime::Platform& platform,
+             runtime::Compiler& compiler, int index)
+    : device(platform, compiler, index),
+      dry_run(device),
+      journal(settings.journal ? std::make_unique<graph::Journal>() : nullptr),
+      small_values(settings.dry_run ? std::make_unique<graph::SmallValues>(
+                                          platform, compiler, index, settings.small_bytes)
+                                    : nullptr),
+      recorder(settings.dry_run ? static_cast<runtime::Launcher&>(dry_run) : device,
+               settings.padding, {journal.get(), small_values.get()}) {}
+
 void Queue::flush() {
   const std::scoped_lock lock(mutex);
   recorder.flush();

@@ -3,7 +3,7 @@
 
 #include <c10/core/Device.h>
 
-#include "graph/recorder.h"
+#include "graph/small_values.h"
 #include "ops/core/signature.h"
 #include "runtime/dry_run.h"
 
@@ -14,17 +14,15 @@ constexpr c10::DeviceType kDeviceType = c10::DeviceType::PrivateUse1;
 // One for each device, not for each thread: backward runs on another thread.
 struct Queue {
   Queue(const runtime::Settings& settings, const runtime::Platform& platform,
-        runtime::Compiler& compiler, int index)
-      : device(platform, compiler, index),
-        dry_run(device),
-        recorder(settings.dry_run ? static_cast<runtime::Launcher&>(dry_run) : device,
-                 settings.padding) {}
+        runtime::Compiler& compiler, int index);
 
   void flush();
   void synchronize();
 
   runtime::Device device;
   runtime::DryRun dry_run;
+  const std::unique_ptr<graph::Journal> journal;           // Null unless the settings ask for it.
+  const std::unique_ptr<graph::SmallValues> small_values;  // Null unless it is a dry run.
   // Guards the recorder and the device's storages. Never take Python's lock while holding it.
   std::mutex mutex;
   graph::Recorder recorder;

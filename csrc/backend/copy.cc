@@ -30,15 +30,21 @@ Tensor host_empty(c10::IntArrayRef sizes, c10::ScalarType dtype) {
 }
 
 void upload(const Tensor& self, const Tensor& source) {
-  const Tensor host = is_row_major(source, self.scalar_type(), self.sizes())
-                          ? source
-                          : host_empty(self.sizes(), self.scalar_type()).copy_(source);
   const Window window(self);
   const hlo::Type type{window.dtype, self.sizes().vec()};
   Queue& queue = queue_of(self.device().index());
-  runtime::CellPtr cell = queue.device.upload(host.const_data_ptr(), type);
+  graph::SmallValues* small = queue.small_values.get();
+  runtime::CellPtr cell = std::make_shared<runtime::Cell>();
+  if (small == nullptr || small->is_small(type.bytes())) {
+    const Tensor host = is_row_major(source, self.scalar_type(), self.sizes())
+                            ? source
+                            : host_empty(self.sizes(), self.scalar_type()).copy_(source);
+    cell = queue.device.upload(host.const_data_ptr(), type);
+  }
   Recording recording(queue, current_phase());
-  recording.write(window, recording.recorder().adopt(std::move(cell), type));
+  graph::ValuePtr value = recording.recorder().adopt(std::move(cell), type);
+  if (small != nullptr) small->note_upload(*value, type);
+  recording.write(window, std::move(value));
 }
 
 // The tensor as a view of a host copy of its whole storage.

@@ -41,6 +41,12 @@ void note_fallback(const std::string& op, const std::string& why) {
   check_as(ErrorKind::kNotImplemented, !context().settings.fallback_is_error, op,
            " would run on the CPU, because ", why, ", and TORCH_PJRT_FALLBACK is \"error\"");
   ++runtime::counters.fallbacks;
+  if (Queue& queue = queue_of(-1); queue.journal) {
+    const graph::CallSite site = python_hooks.call_site();
+    const std::scoped_lock held(queue.mutex);
+    queue.journal->note(graph::Journal::Entry::kFallback, queue.recorder.op_number(), site,
+                        str(op, " runs on the CPU, because ", why));
+  }
   std::unique_lock lock(counts().mutex);
   const bool is_first = counts().by_op[op]++ == 0;
   lock.unlock();

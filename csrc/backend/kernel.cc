@@ -47,7 +47,8 @@ graph::CallSite prepare(const ops::Lowered& lowered, Arguments& arguments) {
     draw_into(arguments.numbers, arguments.generator, arguments.device);
   }
   // Finding the line takes Python's lock, so only ops that can fail later pay for it.
-  return lowered.fragment->checks.empty() ? graph::kUnknownSite : python_hooks.call_site();
+  const bool is_wanted = !lowered.fragment->checks.empty() || context().settings.journal;
+  return is_wanted ? python_hooks.call_site() : graph::kUnknownSite;
 }
 
 }  // namespace

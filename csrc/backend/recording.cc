@@ -11,6 +11,9 @@ namespace {
 // The first word of a key. An op's is the address of its kernel.
 enum ViewKey : uint8_t { kReadKey = 1, kWriteKey = 2 };
 
+// Larger blocks come from the system as zeros, and take no memory until they are written.
+constexpr int64_t kMostZeroed = int64_t{32} << 20;
+
 thread_local Recording::Observer* observer = nullptr;
 
 bool matches(const Window& window, const ops::Layout& layout) {
@@ -204,15 +207,31 @@ void Recording::assign(Slot& slot, Laid laid) {
 }
 
 void download(Queue& queue, const graph::ValuePtr& value, void* destination) {
+  using Entry = graph::Journal::Entry;
   if (observer != nullptr) observer->interrupted();
+  const graph::CallSite site = queue.journal ? python_hooks.call_site() : graph::kUnknownSite;
   std::unique_lock lock(queue.mutex);
   queue.recorder.flush();
-  const runtime::CellPtr cell = value->cell;
-  const graph::PaddingPtr padding = value->padding;
+  graph::SmallValues* small = queue.small_values.get();
+  if (queue.journal) {
+    const bool is_guessed = small != nullptr && small->is_guessed(*value);
+    queue.journal->note(is_guessed ? Entry::kGuess : Entry::kRead, queue.recorder.op_number(),
+                        site);
+  }
+  std::optional<graph::Journal::Pause> pause;
+  if (small != nullptr) pause.emplace();
+  const graph::ValuePtr real = small != nullptr ? small->compute(*value) : value;
+  if (!real) {
+    if (value->bytes <= kMostZeroed) std::memset(destination, 0, value->bytes);
+    return;
+  }
+  runtime::Device& device = small != nullptr ? small->device() : queue.device;
+  const runtime::CellPtr cell = real->cell;
+  const graph::PaddingPtr padding = real->padding;
   lock.unlock();
-  if (!padding) return queue.device.download(*cell, destination, value->bytes);
+  if (!padding) return device.download(*cell, destination, value->bytes);
   std::vector<std::byte> whole(padding->padded.bytes());
-  queue.device.download(*cell, whole.data(), whole.size());
+  device.download(*cell, whole.data(), whole.size());
   padding->remove(whole.data(), static_cast<std::byte*>(destination));
 }
 

@@ -122,6 +122,8 @@ Tensor Communicator::combine(const Request& request, const Tensor& x, Op::RedOpT
 
 Tensor Communicator::record(const Request& request, const Collective& collective, const Tensor& x) {
   if (peers_->size() == 1) return x;
+  // Only a dry run's groups serve the CPU.
+  if (x.is_cpu()) return record(request, collective, x.to(backend::kDeviceType)).cpu();
   if (x.is_complex()) {
     return at::view_as_complex(record(request, collective, at::view_as_real(x.resolve_conj())));
   }

@@ -50,7 +50,12 @@ std::string brief(const std::exception& error) {
 
 std::vector<int> Peers::connect(const GroupCall& first, backend::Queue& queue) {
   record_on(queue);
-  if (!members_.gloo) return members_.global_ranks;
+  if (!members_.gloo) {
+    const std::vector<pjrt::DeviceInfo> slice = backend::context().compiler.target_devices();
+    std::vector<int> devices = members_.global_ranks;
+    for (int& device : devices) device = device < std::ssize(slice) ? slice[device].id : device;
+    return devices;
+  }
   std::thread([weak = weak_from_this()] {
     for (;; std::this_thread::sleep_for(kTick)) {
       const std::shared_ptr<Peers> peers = weak.lock();

@@ -12,16 +12,27 @@ void Fragment::identify() {
   for (int device : devices) id = hash_combine(id, device);
 }
 
+std::shared_ptr<Fragment> simple_fragment(
+    std::string op, const std::vector<hlo::Type>& inputs,
+    const std::function<hlo::Value(const hlo::Values&)>& body) {
+  hlo::Function function;
+  hlo::Values parameters;
+  for (const hlo::Type& type : inputs) parameters.push_back(function.parameter(type));
+  const hlo::Value result = body(parameters);
+  auto fragment = std::make_shared<Fragment>();
+  fragment->op = std::move(op);
+  fragment->text = function.text(parameters, {result});
+  fragment->tapes = {function.tape(parameters, {result})};
+  fragment->inputs = inputs;
+  fragment->results = {result.type()};
+  fragment->identify();
+  return fragment;
+}
+
 FragmentPtr collective_fragment(const hlo::Collective& collective, const hlo::Type& operand,
                                 const std::vector<hlo::Dims>& groups, std::vector<int> devices) {
-  hlo::Function function;
-  const hlo::Value x = function.parameter(operand), y = collective.emit(x, groups);
-  auto fragment = std::make_shared<Fragment>();
-  fragment->op = "collective";
-  fragment->text = function.text({x}, {y});
-  fragment->tapes = {function.tape({x}, {y})};
-  fragment->inputs = {operand};
-  fragment->results = {y.type()};
+  const std::shared_ptr<Fragment> fragment = simple_fragment(
+      "collective", {operand}, [&](const hlo::Values& x) { return collective.emit(x[0], groups); });
   fragment->is_collective = true;
   fragment->devices = std::move(devices);
   fragment->identify();

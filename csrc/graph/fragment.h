@@ -38,6 +38,11 @@ struct Fragment {
 
 using FragmentPtr = std::shared_ptr<const Fragment>;
 
+// Of one result, with no operands.
+std::shared_ptr<Fragment> simple_fragment(
+    std::string op, const std::vector<hlo::Type>& inputs,
+    const std::function<hlo::Value(const hlo::Values&)>& body);
+
 FragmentPtr collective_fragment(const hlo::Collective& collective, const hlo::Type& operand,
                                 const std::vector<hlo::Dims>& groups, std::vector<int> devices);
 

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "graph/pieces.h"
+#include "graph/small_values.h"
 #include "stablehlo/padding.h"
 
 namespace torch_pjrt::graph {
@@ -84,6 +85,7 @@ struct Programs::Wiring {
 
 void Programs::launch(std::span<Node> nodes, uint64_t window) {
   const Wiring wiring(nodes);
+  if (listeners_.small_values != nullptr) listeners_.small_values->note(nodes, wiring.kept);
   runtime::Launch launch;
   for (const Node& node : nodes) {
     for (size_t i = 0; i < node.fragment->checks.size(); ++i) {
@@ -149,6 +151,9 @@ void Programs::start(std::span<const Node> nodes, const Wiring& wiring, uint64_t
     result.make_real(launch.outputs.back(), memory);
   }
   launch.live_bytes = memory.stats().bytes.current;
+  if (listeners_.journal != nullptr) {
+    listeners_.journal->note_launch(source, nodes, launch.live_bytes, window);
+  }
   set_program(launch, std::move(source), cache_, false);
   launcher_.launch(std::move(launch));
 }
@@ -160,6 +165,7 @@ runtime::CellPtr Programs::supply(Value& value, const hlo::Type& logical, const 
   }
   if (wanted == logical || value.padding) return value.cell;
   if (!value.is_upload) return refit(value.cell, logical, wanted);
+  if (listeners_.small_values != nullptr) return value.cell;  // A dry run moves no data.
   // A batch of a new length must compile nothing, so the host pads it.
   try {
     std::vector<std::byte> compact(value.bytes), spread(wanted.bytes());
@@ -174,24 +180,20 @@ runtime::CellPtr Programs::supply(Value& value, const hlo::Type& logical, const 
 
 runtime::CellPtr Programs::refit(runtime::CellPtr cell, const hlo::Type& from,
                                  const hlo::Type& to) {
-  auto fragment = std::make_shared<Fragment>();
-  hlo::Function function;
-  const hlo::Value x = function.parameter(from);
-  fragment->op = "padding";
-  fragment->text = function.text({x}, {fit(x, to.dims)});
-  fragment->inputs = {from};
-  fragment->results = {to};
-  fragment->identify();
   ProgramText source;
-  source.fragments = {std::move(fragment)};
+  source.fragments = {
+      simple_fragment("padding", {from}, [&](const hlo::Values& x) { return fit(x[0], to.dims); })};
   source.inputs = {~0};
   source.outputs = source.donors = {0};
 
   runtime::Launch launch;
-  launch.program = cache_.find_or_compile(std::move(source));
   launch.inputs = {std::move(cell)};
   runtime::CellPtr result = launch.outputs.emplace_back(std::make_shared<runtime::Cell>());
   launch.live_bytes = launcher_.memory().stats().bytes.current + to.bytes();
+  if (listeners_.journal != nullptr) {
+    listeners_.journal->note_launch(source, {}, launch.live_bytes, 0);
+  }
+  launch.program = cache_.find_or_compile(std::move(source));
   launcher_.launch(std::move(launch));
   return result;
 }

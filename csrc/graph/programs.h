@@ -1,16 +1,24 @@
 // Turns a stretch of nodes into a launch: what it keeps, what it donates, and its key.
 #pragma once
 
-#include "graph/node.h"
+#include "graph/journal.h"
 #include "graph/program_cache.h"
 #include "graph/size_history.h"
 
 namespace torch_pjrt::graph {
 
+class SmallValues;
+
+// Those who hear of each launch. Either may be null.
+struct Listeners {
+  Journal* journal = nullptr;
+  SmallValues* small_values = nullptr;
+};
+
 class Programs {
  public:
-  Programs(runtime::Launcher& launcher, bool pads)
-      : launcher_(launcher), pads_(pads), cache_(launcher) {}
+  Programs(runtime::Launcher& launcher, bool pads, Listeners listeners)
+      : launcher_(launcher), pads_(pads), listeners_(listeners), cache_(launcher) {}
 
   // Empties the nodes. Those before them must have been emptied, and those after must not.
   void launch(std::span<Node> nodes, uint64_t window);
@@ -25,6 +33,7 @@ class Programs {
 
   runtime::Launcher& launcher_;
   const bool pads_;
+  const Listeners listeners_;
   SizeHistory history_;
   ProgramCache cache_;
 };

@@ -48,7 +48,7 @@ const Node& Recorder::append(FragmentPtr fragment, std::vector<ValuePtr> inputs,
 
 ValuePtr Recorder::append_collective(FragmentPtr fragment, ValuePtr operand,
                                      runtime::GroupCallPtr call) {
-  append(std::move(fragment), {std::move(operand)}, {}, kUnknownSite);
+  append(std::move(fragment), {std::move(operand)}, {}, intern_site(call->site));
   nodes_.back().collective = std::move(call);
   return nodes_.back().outputs()[0];
 }

@@ -19,8 +19,8 @@ struct Phase {
 // The caller keeps other threads out.
 class Recorder {
  public:
-  Recorder(runtime::Launcher& launcher, bool pads)
-      : launcher_(launcher), programs_(launcher, pads) {}
+  Recorder(runtime::Launcher& launcher, bool pads, Listeners listeners = {})
+      : launcher_(launcher), programs_(launcher, pads, listeners) {}
 
   // Call before taking the op's inputs: a reference held here would count as a use.
   void begin_op(Phase phase);

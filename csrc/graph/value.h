@@ -51,6 +51,7 @@ struct Value {
   runtime::CellPtr cell;
   PaddingPtr padding;
   bool is_upload = false;
+  int64_t recipe = -1;  // Its number among a dry run's SmallValues.
   runtime::MemoryMeter* meter = nullptr;
   // Shared by the values that one storage has held in turn; 0 for none. A value is donated only
   // to its successor, because any other pairing can cost a copy.

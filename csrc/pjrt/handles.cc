@@ -2,6 +2,7 @@
 
 #include <future>
 #include <iomanip>
+#include <map>
 #include <numeric>
 
 namespace torch_pjrt::pjrt {
@@ -267,6 +268,33 @@ Topology Topology::create(const Plugin& plugin, std::string_view name,
   args.num_options = values.size();
   plugin.call(&PJRT_Api::PJRT_TopologyDescription_Create, args);
   return {plugin, args.topology};
+}
+
+std::vector<DeviceInfo> Topology::devices() const {
+  Args<PJRT_TopologyDescription_GetDeviceDescriptions_Args> all;
+  all.topology = get();
+  plugin().call(&PJRT_Api::PJRT_TopologyDescription_GetDeviceDescriptions, all);
+  std::map<std::pair<int, int>, DeviceInfo> sorted;
+  for (PJRT_DeviceDescription* description : std::span(all.descriptions, all.num_descriptions)) {
+    Args<PJRT_DeviceDescription_Id_Args> id;
+    Args<PJRT_DeviceDescription_ProcessIndex_Args> host;
+    Args<PJRT_DeviceDescription_Attributes_Args> facts;
+    id.device_description = host.device_description = facts.device_description = description;
+    plugin().call(&PJRT_Api::PJRT_DeviceDescription_Id, id);
+    plugin().call(&PJRT_Api::PJRT_DeviceDescription_ProcessIndex, host);
+    plugin().call(&PJRT_Api::PJRT_DeviceDescription_Attributes, facts);
+    DeviceInfo& device = sorted[{host.process_index, id.id}];
+    device.id = id.id;
+    for (const PJRT_NamedValue& fact : std::span(facts.attributes, facts.num_attributes)) {
+      if (std::string_view(fact.name, fact.name_size) == "device_memory_bytes_limit") {
+        device.memory_bytes = fact.int64_value;
+      }
+    }
+  }
+  std::vector<DeviceInfo> devices;
+  devices.reserve(sorted.size());
+  for (const auto& [place, device] : sorted) devices.push_back(device);
+  return devices;
 }
 
 Executable Topology::compile(std::string_view mlir, std::string_view options) const {

@@ -82,6 +82,8 @@ class Topology : public TORCH_PJRT_OWNED(TopologyDescription, topology) {
   using Owned::Owned;
   static Topology create(const Plugin& plugin, std::string_view name,
                          const std::vector<Option>& options);
+  // Host by host. They have no handles.
+  std::vector<DeviceInfo> devices() const;
   Executable compile(std::string_view mlir, std::string_view options) const;
 };
 

@@ -2,10 +2,15 @@
 
 #include <pybind11/pybind11.h>
 
+#include "graph/call_site.h"
+
 namespace torch_pjrt {
 
 void bind_distributed(pybind11::module_& module);
 void bind_graphs(pybind11::module_& module);
+void bind_journal(pybind11::module_& module);
 void bind_kernels(pybind11::module_& module);
+
+graph::CallSite user_line();
 
 }  // namespace torch_pjrt

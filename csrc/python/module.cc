@@ -25,31 +25,6 @@ void open_from_python() {
   }
 }
 
-// The innermost line outside installed packages, or failing that the innermost of all.
-graph::CallSite user_line() {
-  if (Py_IsInitialized() == 0) return graph::kUnknownSite;
-  const py::gil_scoped_acquire gil;
-  std::string line;
-  auto frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
-  while (frame) {
-    auto* raw = reinterpret_cast<PyFrameObject*>(frame.ptr());
-    const auto code =
-        py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetCode(raw)));
-    const char* name = PyUnicode_AsUTF8(reinterpret_cast<PyCodeObject*>(code.ptr())->co_filename);
-    if (name == nullptr) PyErr_Clear();
-    const std::string_view file = name != nullptr ? name : "?";
-    const bool is_users = file.find("-packages/") == std::string_view::npos &&
-                          file.find("/torch_pjrt/") == std::string_view::npos &&
-                          !file.starts_with("<eval_with_key>");
-    if (is_users || line.empty()) {
-      line = std::string(file) + ":" + std::to_string(PyFrame_GetLineNumber(raw));
-    }
-    if (is_users) break;
-    frame = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetBack(raw)));
-  }
-  return line.empty() ? graph::kUnknownSite : graph::intern_site(line);
-}
-
 std::map<std::string, int64_t> counters() {
   if (backend::is_open()) {
     for (backend::Queue& queue : backend::context().queues) {
@@ -68,18 +43,6 @@ std::map<std::string, int64_t> counters() {
           {"fused_collectives", c.fused_collectives},
           {"target_compiles", c.target_compiles},
           {"target_cache_loads", c.target_cache_loads}};
-}
-
-// Each launch's text for the TPU, the devices that it spans, and the bytes alive while it runs.
-auto take_dry_launches() {
-  backend::Queue& queue = backend::queue_of(-1);
-  const std::scoped_lock lock(queue.mutex);
-  queue.recorder.flush();
-  std::vector<std::tuple<std::string, std::vector<int>, int64_t>> launches;
-  for (const auto& [source, live_bytes] : queue.dry_run.take_launches()) {
-    launches.emplace_back(source->text(runtime::Flavor::kTarget), source->devices(), live_bytes);
-  }
-  return launches;
 }
 
 void bind_settings(py::module_& module) {
@@ -102,6 +65,9 @@ void bind_settings(py::module_& module) {
       .def_readwrite("libtpu_path", &Settings::libtpu_path)
       .def_readwrite("target_compiler_path", &Settings::target_compiler_path)
       .def_readwrite("dry_run", &Settings::dry_run)
+      .def_readwrite("small_bytes", &Settings::small_bytes)
+      .def_readwrite("journal", &Settings::journal)
+      .def_readwrite("slice_name", &Settings::slice_name)
       .def_readwrite("padding", &Settings::padding)
       .def_readwrite("launch_blocking", &Settings::launch_blocking)
       .def_readwrite("fallback_is_error", &Settings::fallback_is_error);
@@ -117,6 +83,7 @@ PYBIND11_MODULE(_C, module) {
   bind_distributed(module);
   bind_graphs(module);
   bind_kernels(module);
+  bind_journal(module);
 
   module.def("set_devices", backend::set_devices);
   module.def("device_count", [] { return int{backend::device_count()}; });
@@ -130,15 +97,6 @@ PYBIND11_MODULE(_C, module) {
     return py::reinterpret_steal<py::object>(THPGenerator_Wrap(backend::default_generator(device)));
   });
   module.def("counters", counters, Unlocked());
-  module.def("take_dry_launches", take_dry_launches, Unlocked());
-  module.def("target_figures", [](const std::string& text, const std::vector<int>& devices) {
-    std::string figures;
-    {
-      const py::gil_scoped_release unlocked;
-      figures = backend::context().compiler.target_figures(text, devices);
-    }
-    return py::bytes(figures);
-  });
   module.def("fallback_counts", backend::fallback_counts);
   module.def("lowered_counts", ops::lowered_counts);
   module.def("repeated_rows", ops::repeated_rows);

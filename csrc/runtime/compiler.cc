@@ -29,7 +29,9 @@ std::string blame(const Source& source, Flavor flavor, const std::string& words,
 }  // namespace
 
 Compiler::Compiler(const Platform& platform, const Settings& settings)
-    : platform_(platform), cache_(settings.cache_folder, settings.cache_bytes) {
+    : platform_(platform),
+      settings_(settings),
+      cache_(settings.cache_folder, settings.cache_bytes) {
   for (const Target& target : settings.targets) targets_.emplace_back(settings, target);
 }
 
@@ -72,7 +74,7 @@ Compiled Compiler::build(const Source& source, int device_id) {
             compile_options(platform_.family, devices.empty() ? std::vector{device_id} : devices));
   compiled.temporary_bytes = compiled.executable->executable().temporary_bytes();
   try {
-    check_targets(source);
+    if (!settings_.journal) check_targets(source);
   } catch (const Error&) {
     compiled.target_refusal = std::current_exception();
   }
@@ -136,6 +138,23 @@ pjrt::LoadedExecutable Compiler::load_or_compile(const Source& source, const std
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): some plugins cannot serialise.
   }
   return executable;
+}
+
+std::string Compiler::target_figures(const std::string& text, const std::vector<int>& devices,
+                                     const std::string& folder) {
+  TargetCompiler& target = targets_.at(0);
+  const std::string key = "figures from " + target.identity(devices) + text;
+  const std::string chips_key =
+      slice_identity(settings_.libtpu_path, settings_.slice_name) + tpu_options(devices) + text;
+  DiskCache kept(folder, INT64_MAX);
+  if (const std::optional<std::string> known = cache_.load(key)) {
+    if (!kept.enabled() || kept.load(chips_key)) return *known;
+  }
+  const TargetCompiler::Products made = target.build(text, devices, kept.enabled());
+  ++counters.target_compiles;
+  cache_.store(key, made.figures);
+  kept.store(chips_key, made.executable);
+  return made.figures;
 }
 
 void Compiler::check_targets(const Source& source) {

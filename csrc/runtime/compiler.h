@@ -37,7 +37,6 @@ struct Compiled {
   int64_t temporary_bytes = 0;
   // The program still runs, so that no result is lost.
   std::exception_ptr target_refusal;
-  std::shared_ptr<const Source> source;  // Only in a dry run.
 };
 
 using Program = std::shared_future<Compiled>;
@@ -47,9 +46,14 @@ class Compiler {
   Compiler(const Platform& platform, const Settings& settings);
 
   Program compile(std::shared_ptr<const Source> source, int device_id);
-  // For the first checked target.
-  std::string target_figures(const std::string& text, const std::vector<int>& devices) {
-    return targets_.at(0).figures(text, devices);
+  // Raises if a checked target refuses it.
+  void check_targets(const Source& source);
+  // These two are for the first checked target. Unless `folder` is empty, the executable is kept
+  // there under the key that the chips will look up.
+  std::string target_figures(const std::string& text, const std::vector<int>& devices,
+                             const std::string& folder);
+  std::vector<pjrt::DeviceInfo> target_devices() const {
+    return targets_.empty() ? std::vector<pjrt::DeviceInfo>() : targets_[0].devices();
   }
 
  private:
@@ -61,9 +65,9 @@ class Compiler {
                                                       const std::string& options);
   pjrt::LoadedExecutable load_or_compile(const Source& source, const std::string& text,
                                          const std::string& options);
-  void check_targets(const Source& source);
 
   const Platform& platform_;
+  const Settings& settings_;
   DiskCache cache_;
   std::deque<TargetCompiler> targets_;
 

@@ -55,9 +55,11 @@ Platform::Platform(const Settings& settings)
   const int needed = settings.has_one_chip ? 1 : settings.device_count;
   check(std::ssize(devices) >= needed, "expected ", needed, " devices, but the plugin has ",
         devices.size(), "; set TORCH_PJRT_DEVICE_COUNT");
-  identity = str(compiler_identity(settings.plugin_path), client.platform_name(), "\n",
-                 client.platform_version(), "\n", devices.size(), " x ", devices.at(0).kind, "\n",
-                 variable("TPU_PROCESS_BOUNDS"));
+  identity =
+      family == Family::kTpu && !settings.slice_name.empty()
+          ? slice_identity(settings.plugin_path, settings.slice_name)
+          : str(compiler_identity(settings.plugin_path), client.platform_name(), "\n",
+                client.platform_version(), "\n", devices.size(), " x ", devices.at(0).kind, "\n");
   devices.resize(needed);
   devices.resize(settings.device_count, pjrt::DeviceInfo(devices[0]));
   if (family != Family::kCpu) return;
@@ -73,6 +75,10 @@ std::string compile_options(Family family, const std::vector<int>& device_ids) {
   // The fast form drops NaN.
   if (family == Family::kCpu) overrides.push_back({"xla_cpu_enable_fast_min_max", false});
   return pjrt::compile_options(device_ids, overrides);
+}
+
+std::string slice_identity(const std::string& libtpu_path, const std::string& slice_name) {
+  return str(compiler_identity(libtpu_path), slice_name, "\n");
 }
 
 std::string compiler_identity(const std::string& plugin_path) {

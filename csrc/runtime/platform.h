@@ -19,6 +19,14 @@ struct Platform {
 
 std::string compile_options(Family family, const std::vector<int>& device_ids);
 
+// For a program of `devices`, or with none of a slice's first.
+inline std::string tpu_options(const std::vector<int>& devices) {
+  return compile_options(Family::kTpu, devices.empty() ? std::vector{0} : devices);
+}
+
+// A TPU platform's identity, which a machine with no chip can work out too.
+std::string slice_identity(const std::string& libtpu_path, const std::string& slice_name);
+
 // Tells one build of a plugin from another, and covers the flags that it reads.
 std::string compiler_identity(const std::string& plugin_path);
 

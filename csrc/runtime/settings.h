@@ -23,7 +23,8 @@ struct Settings {
   // Set where the client joins those of the job's other processes.
   std::shared_ptr<pjrt::KeyValues> job_store;
   int device_count = 1;
-  int slice_size = 0;  // The devices that a program with collectives spans; 0 for its group's.
+  std::string slice_name;  // Of the TPUs that the process has, or in a dry run pretends to.
+  int slice_size = 0;      // The devices that a program with collectives spans; 0 for its group's.
   bool has_one_chip = false;  // Every device index then means that chip.
   std::string cache_folder;   // Empty for no disk cache.
   int64_t cache_bytes = 0;
@@ -31,6 +32,9 @@ struct Settings {
   std::string libtpu_path;
   std::string target_compiler_path;
   bool dry_run = false;
+  int64_t small_bytes = 0;  // A dry run can compute values up to this size.
+  // Launches and reads are noted. Programs are then compiled for the targets only on request.
+  bool journal = false;
   bool padding = true;
   bool launch_blocking = false;
   bool fallback_is_error = false;

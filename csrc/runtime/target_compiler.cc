@@ -13,13 +13,6 @@
 #include "runtime/platform.h"
 
 namespace torch_pjrt::runtime {
-namespace {
-
-std::string options_for(const std::vector<int>& devices) {
-  return compile_options(Family::kTpu, devices.empty() ? std::vector{0} : devices);
-}
-
-}  // namespace
 
 class TargetCompiler::Process {
  public:
@@ -49,7 +42,10 @@ class TargetCompiler::Process {
 
     const std::string error =
         status != 0 ? str(command[0], ": ", std::generic_category().message(status)) : reply();
-    if (error.empty()) return;
+    if (error.empty()) {
+      devices_ = reply();
+      return;
+    }
     stop();
     fail("cannot start the TPU compiler for ", command[2], ": ", error);
   }
@@ -60,12 +56,13 @@ class TargetCompiler::Process {
 
   bool alive() const { return alive_; }
 
-  std::string compile(const std::string& options, const std::string& text, std::string* figures) {
-    if (send_frame(socket_, options) && send_frame(socket_, text)) {
-      send_frame(socket_, figures != nullptr ? "figures" : "");
-    }
+  const std::string& devices() const { return devices_; }
+
+  std::string compile(const std::string& options, const std::string& text, const std::string& wish,
+                      Products& made) {
+    if (send_frame(socket_, options) && send_frame(socket_, text)) send_frame(socket_, wish);
     std::string error = reply();
-    if (figures != nullptr && error.empty()) *figures = reply();
+    if (error.empty()) made = {reply(), reply()};
     return error;
   }
 
@@ -93,6 +90,7 @@ class TargetCompiler::Process {
     waitpid(pid_, nullptr, 0);
   }
 
+  std::string devices_;
   pid_t pid_ = 0;
   int socket_ = -1;
   int log_ = -1;
@@ -105,37 +103,43 @@ TargetCompiler::TargetCompiler(const Settings& settings, const Target& target)
       identity_(str(compiler_identity(settings.libtpu_path), target.topology, "\n")) {
   for (int64_t chips : target.chips_per_host) command_.push_back(std::to_string(chips));
   idle_.push_back(std::make_unique<Process>(command_));
+  std::istringstream lines(idle_[0]->devices());
+  for (pjrt::DeviceInfo device; lines >> device.id >> device.memory_bytes.emplace();) {
+    devices_.push_back(device);
+  }
 }
 
 TargetCompiler::~TargetCompiler() = default;
 
 std::string TargetCompiler::identity(const std::vector<int>& devices) const {
-  return identity_ + options_for(devices);
+  return identity_ + tpu_options(devices);
 }
 
 std::optional<std::string> TargetCompiler::refusal(const std::string& text,
                                                    const std::vector<int>& devices) {
-  std::string error = compile(text, devices, nullptr);
+  Products nothing;
+  std::string error = compile(text, devices, "", nothing);
   if (error.empty()) return std::nullopt;
   return error;
 }
 
-std::string TargetCompiler::figures(const std::string& text, const std::vector<int>& devices) {
-  std::string figures;
-  const std::string error = compile(text, devices, &figures);
+TargetCompiler::Products TargetCompiler::build(const std::string& text,
+                                               const std::vector<int>& devices, bool serializes) {
+  Products made;
+  const std::string error = compile(text, devices, serializes ? "both" : "figures", made);
   check(error.empty(), "the TPU compiler for ", name_, " refused a program: ", error);
-  return figures;
+  return made;
 }
 
 std::string TargetCompiler::compile(const std::string& text, const std::vector<int>& devices,
-                                    std::string* figures) {
+                                    const std::string& wish, Products& made) {
   std::unique_ptr<Process> process;
   if (const std::scoped_lock lock(mutex_); !idle_.empty()) {
     process = std::move(idle_.back());
     idle_.pop_back();
   }
   if (!process) process = std::make_unique<Process>(command_);
-  std::string error = process->compile(options_for(devices), text, figures);
+  std::string error = process->compile(tpu_options(devices), text, wish, made);
   if (const std::scoped_lock lock(mutex_); process->alive()) idle_.push_back(std::move(process));
   return error;
 }

@@ -6,12 +6,18 @@
 #include <mutex>
 #include <optional>
 
+#include "pjrt/handles.h"
 #include "runtime/settings.h"
 
 namespace torch_pjrt::runtime {
 
 class TargetCompiler {
  public:
+  struct Products {
+    std::string figures;  // As `Executable::figures` gives them.
+    std::string executable;
+  };
+
   // Raises if libtpu cannot be loaded or does not know the target.
   TargetCompiler(const Settings& settings, const Target& target);
   ~TargetCompiler();
@@ -21,19 +27,22 @@ class TargetCompiler {
   std::string identity(const std::vector<int>& devices) const;
   // The compiler's words if it refuses. Threads may call this at once.
   std::optional<std::string> refusal(const std::string& text, const std::vector<int>& devices);
-  // What the compiler expects the program to cost, as `Executable::figures` gives it.
-  std::string figures(const std::string& text, const std::vector<int>& devices);
+  // Raises if it refuses.
+  Products build(const std::string& text, const std::vector<int>& devices, bool serializes);
+  // In the order of a job's ranks.
+  const std::vector<pjrt::DeviceInfo>& devices() const { return devices_; }
 
  private:
   class Process;
 
-  // Gives the error, and fills `figures` if it is not null.
+  // Gives the error, and fills `made` with what `wish` asks the process for.
   std::string compile(const std::string& text, const std::vector<int>& devices,
-                      std::string* figures);
+                      const std::string& wish, Products& made);
 
   std::string name_;
   std::vector<std::string> command_;
   std::string identity_;
+  std::vector<pjrt::DeviceInfo> devices_;
   std::mutex mutex_;
   std::vector<std::unique_ptr<Process>> idle_;
 };

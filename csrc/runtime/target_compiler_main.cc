@@ -2,7 +2,8 @@
 //
 // usage: _target_compiler LIBTPU TOPOLOGY CHIPS_PER_HOST...
 // Standard input is a socket. Start-up and each request get one reply, which is empty or an error.
-// A request is options, text, and a word that if not empty asks for the figures as a second reply.
+// After a good start comes a line for each device: its id and its bytes of memory. A request is
+// options, text, and "", "figures" or "both"; after a good one come the figures and the executable.
 #include <unistd.h>
 
 #include <cstdlib>
@@ -39,23 +40,31 @@ int main(int argc, char** argv) {
   setenv("TPU_LOG_DIR", "disabled", 0);
 
   pjrt::Topology topology;
+  std::string devices;
   const bool started = reply_after([&] {
     std::vector<int64_t> bounds;
     for (int i = 3; i < argc; ++i) bounds.push_back(std::stoll(argv[i]));
     topology = pjrt::Topology::create(pjrt::Plugin::load(argv[1]), argv[2],
                                       {{"chips_per_host_bounds", bounds}});
+    for (const pjrt::DeviceInfo& device : topology.devices()) {
+      devices += str(device.id, " ", device.memory_bytes.value_or(0), "\n");
+    }
   });
+  if (started) runtime::send_frame(STDIN_FILENO, devices);
   while (started) {
     const std::optional<std::string> options = runtime::receive_frame(STDIN_FILENO);
     const std::optional<std::string> text = runtime::receive_frame(STDIN_FILENO);
     const std::optional<std::string> wish = runtime::receive_frame(STDIN_FILENO);
     if (!options || !text || !wish) break;
-    std::string figures;
+    std::string figures, serialized;
     const bool compiled = reply_after([&] {
       const pjrt::Executable executable = topology.compile(*text, *options);
       if (!wish->empty()) figures = executable.figures();
+      if (*wish == "both") serialized = executable.serialize();
     });
-    if (compiled && !wish->empty()) runtime::send_frame(STDIN_FILENO, figures);
+    if (compiled && runtime::send_frame(STDIN_FILENO, figures)) {
+      runtime::send_frame(STDIN_FILENO, serialized);
+    }
   }
   _exit(0);  // libtpu's threads are still running.
 }

@@ -9,20 +9,20 @@ from tests.support import run_for_json
 ONE_RANK = """
     import json, sys, torch, torch.distributed as dist
     from examples import train_llama
-    from torch_pjrt import _C
+    from torch_pjrt import _C, _journal
     from torch_pjrt._device import _state
 
     ranks, tensor_parallel = map(int, sys.argv[1:])
-    _state.init_dry_run()
+    _state.keep_journal(small_bytes=1 << 20)
     dist.init_process_group(rank=1, world_size=ranks, store=dist.HashStore())
     model, mesh = train_llama.build(tensor_parallel, layers=4, width=256)
     optimizer = torch.optim.AdamW(model.parameters())
     for _ in range(2):
-        _C.take_dry_launches()
+        _journal.take_launches()
         train_llama.step(model, optimizer, torch.ones(2, 128, dtype=torch.long, device="tpu"))
-    programs = {text: devices for text, devices, _ in _C.take_dry_launches()}
+    programs = {e.program.text(): e.program.devices() for e in _journal.take_launches()}
     for text, devices in programs.items():
-        assert b"temporary_bytes" in _C.target_figures(text, devices)
+        assert b"temporary_bytes" in _C.target_figures(text, devices, b"")
     print(json.dumps(programs))
 """
 
@@ -64,10 +64,10 @@ def test_a_sharded_llama_compiles_and_can_overlap_its_gathers(target, ranks, ten
 def test_every_collective_compiles_in_every_kind_of_dtype():
     code = """
         import json, torch, torch.distributed as dist
-        from torch_pjrt import _C
+        from torch_pjrt import _journal
         from torch_pjrt._device import _state
 
-        _state.init_dry_run()
+        _state.keep_journal(small_bytes=1 << 20)
         dist.init_process_group(rank=0, world_size=4, store=dist.HashStore())
         for name in "bool uint8 int32 int64 float8_e5m2 half bfloat16 float double cfloat".split():
             x = torch.empty(8, 3, dtype=getattr(torch, name), device="tpu")
@@ -77,8 +77,8 @@ def test_every_collective_compiles_in_every_kind_of_dtype():
             dist.reduce_scatter_tensor(x[:2], x)
             dist.all_gather_into_tensor(x, x[:2])
             dist.all_to_all_single(x, x)
-        launches = _C.take_dry_launches()
-        print(json.dumps([len(_C.target_figures(text, devices)) for text, devices, _ in launches]))
+        launches = _journal.take_launches()
+        print(json.dumps([entry.program.refusal() for entry in launches]))
     """
-    sizes = run_for_json(code, env={"TORCH_PJRT_CHECK_TARGET": "v6e:2x2"})
-    assert sizes and all(sizes)
+    refusals = run_for_json(code, env={"TORCH_PJRT_CHECK_TARGET": "v6e:2x2"})
+    assert set(refusals) == {None}

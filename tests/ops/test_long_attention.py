@@ -77,20 +77,20 @@ def test_memory_is_linear_in_the_length():
 def test_32768_tokens_compile_for_one_v6e_chip(pallas):
     code = """
         import json, torch
-        from benchmarks.tpu_costs import figures_of
+        from torch_pjrt._plan.figures import figures_of
         from torch_pjrt._device import _state
-        from torch_pjrt import _C
+        from torch_pjrt import _journal
 
-        _state.init_dry_run()
+        _state.keep_journal(small_bytes=1 << 20)
         leaves = [torch.randn(2, 8, 32768, 128, dtype=torch.bfloat16, device="tpu") for _ in "qkv"]
-        _C.take_dry_launches()
+        _journal.take_launches()
         out = torch.nn.functional.scaled_dot_product_attention(
             *(x.requires_grad_() for x in leaves), is_causal=True
         )
         out.backward(out.detach())
-        launches = _C.take_dry_launches()
-        peak = max(live + figures_of(text).temporary_bytes for text, _, live in launches)
-        print(json.dumps([peak, ["tpu_custom_call" in text for text, *_ in launches]]))
+        launches = _journal.take_launches()
+        peak = max(e.live_bytes + figures_of(e.program.text()).temporary_bytes for e in launches)
+        print(json.dumps([peak, ["tpu_custom_call" in e.program.text() for e in launches]]))
     """
     env = {"TORCH_PJRT_PALLAS_ATTENTION": pallas, "TORCH_PJRT_CHECK_TARGET": "v6e-1"}
     peak, uses_kernel = run_for_json(code, env=env)

@@ -13,7 +13,8 @@ log = logging.getLogger("torch_pjrt")
 _lock = threading.Lock()
 _platform_name: str | None = None
 _failure: str | None = None
-_is_dry_run = False
+_keeps_journal = False
+_small_bytes: int | None = None
 
 
 def init() -> None:
@@ -29,8 +30,9 @@ def init() -> None:
                 platform = _platform.find_platform()
                 if platform.name == "cuda":
                     _nvidia.load_libraries()
-                settings = read_settings(platform, _is_dry_run)
-                if (own := job.current()) and not _is_dry_run:
+                settings = read_settings(platform, _small_bytes)
+                settings.journal = _keeps_journal
+                if (own := job.current()) and not is_dry_run():
                     joining.join(own, settings)
                 _C.open(settings)
                 _flash_attention.install()
@@ -42,21 +44,20 @@ def init() -> None:
         _decompositions.register()
         _printing.install()
         _platform_name = platform.name
-    if _platform_name == "cpu":
+    if _platform_name == "cpu" and not is_dry_run():
         log.warning('torch-pjrt: the "tpu" device is running on XLA\'s CPU plugin, not on a TPU')
 
 
-def init_dry_run() -> None:
-    """Opens the device so that it runs nothing, keeps each launch's text, and plays one rank."""
-    global _is_dry_run
+def keep_journal(small_bytes: int | None = None) -> None:
+    """With `small_bytes` it is a dry run, which plays one rank and computes no larger value."""
+    global _keeps_journal, _small_bytes
     if _platform_name:
-        raise RuntimeError("a dry run must begin before the device is first used")
-    _is_dry_run = True
-    init()
+        raise RuntimeError("a journal must begin before the device is first used")
+    _keeps_journal, _small_bytes = True, small_bytes
 
 
 def is_dry_run() -> bool:
-    return _is_dry_run
+    return _small_bytes is not None
 
 
 def platform_name() -> str | None:

@@ -20,8 +20,10 @@ def install() -> None:
     @functools.wraps(configure)
     def configure_both(self: Any, backend: Any) -> None:
         configure(self, backend)
+        if _state.is_dry_run():  # Gloo would wait for ranks that do not exist.
+            self.device_backend_map = {"cpu": NAME, "tpu": NAME}
         # With no backend named, PyTorch serves the accelerator alone, and CPU jobs would break.
-        if backend == dist.Backend.UNDEFINED and not _state.is_dry_run():
+        elif backend == dist.Backend.UNDEFINED:
             self.device_backend_map = {"cpu": dist.Backend.GLOO, **self.device_backend_map}
         # Every group of a job that is bound to a device must serve it, as gloo does CUDA.
         elif (bound := getattr(dist.group.WORLD, "bound_device_id", None)) and bound.type == "tpu":

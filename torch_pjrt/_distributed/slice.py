@@ -32,7 +32,6 @@ def variables(job: Job, store: Any) -> dict[str, str]:
     places = sorted(gather(store, "slice", job.rank, job.size, own))
 
     bounds, ones = ",".join(map(str, grid)), ",".join("1" * len(grid))
-    flags = _environment.text("LIBTPU_INIT_ARGS")
     return {
         "TPU_VISIBLE_CHIPS": chips[job.local_rank],
         "TPU_VISIBLE_DEVICES": chips[job.local_rank],
@@ -44,9 +43,14 @@ def variables(job: Job, store: Any) -> dict[str, str]:
         "TPU_PROCESS_PORT": str(port),
         "CLOUD_TPU_TASK_ID": str(places.index(own)),
         "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
-        # That barrier expects every rank of the slice to launch every program.
-        "LIBTPU_INIT_ARGS": flags if _BARRIER_FLAG in flags else f"{flags} {_BARRIER_FLAG}=false",
+        "LIBTPU_INIT_ARGS": libtpu_flags(),
     }
+
+
+def libtpu_flags() -> str:
+    """The launch barrier would expect every rank of the slice to launch every program."""
+    flags = _environment.text("LIBTPU_INIT_ARGS")
+    return flags if _BARRIER_FLAG in flags else f"{flags} {_BARRIER_FLAG}=false".strip()
 
 
 def _grid(generation: str, ranks: int) -> tuple[int, ...]:

@@ -72,6 +72,8 @@ class Tracer {
     auto fragment = std::make_shared<graph::Fragment>();
     fragment->op =
         str(call.library, "::", call.name, call.overload.empty() ? "" : ".", call.overload);
+    // A kernel's text does not show this, and a plan must know what it costs.
+    if (call.has("is_causal") && call["is_causal"].boolean()) fragment->op += ", causal";
     fragment->results = types_of(returned);
     fragment->checks = checks;
     Values parameters;

@@ -1,0 +1,1 @@
+"""Scripts written for CUDA, whose plans docs/estimates.md sets beside measurements."""

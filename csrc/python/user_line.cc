@@ -1,0 +1,61 @@
+// Finds the line of the user's code that an op comes from.
+#include <torch/csrc/autograd/function.h>
+
+#include "backend/context.h"
+#include "python/bindings.h"
+
+namespace torch_pjrt {
+namespace {
+
+namespace py = pybind11;
+
+constexpr size_t kMostRemembered = 1 << 20;
+
+// The innermost line outside installed packages, or failing that the innermost of all; and which.
+std::pair<graph::CallSite, bool> innermost_line() {
+  const py::gil_scoped_acquire gil;
+  std::string line;
+  auto frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+  while (frame) {
+    auto* raw = reinterpret_cast<PyFrameObject*>(frame.ptr());
+    const auto code =
+        py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetCode(raw)));
+    const char* name = PyUnicode_AsUTF8(reinterpret_cast<PyCodeObject*>(code.ptr())->co_filename);
+    if (name == nullptr) PyErr_Clear();
+    const std::string_view file = name != nullptr ? name : "?";
+    const bool is_users =
+        file.find("-packages/") == std::string_view::npos &&
+        file.find("/lib/python3") == std::string_view::npos && !file.starts_with("<frozen") &&
+        file.find("/torch_pjrt/") == std::string_view::npos && !file.starts_with("<eval_with_key>");
+    if (is_users || line.empty()) {
+      line = std::string(file) + ":" + std::to_string(PyFrame_GetLineNumber(raw));
+    }
+    if (is_users) return {graph::intern_site(line), true};
+    frame = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetBack(raw)));
+  }
+  return {line.empty() ? graph::kUnknownSite : graph::intern_site(line), false};
+}
+
+}  // namespace
+
+graph::CallSite user_line() {
+  if (Py_IsInitialized() == 0) return graph::kUnknownSite;
+  if (!backend::context().settings.journal) return innermost_line().first;
+
+  const graph::Journal::Pause pause;
+  const py::gil_scoped_acquire gil;  // It guards the map too.
+  static auto& by_node = *new std::map<uint64_t, graph::CallSite>;
+  const auto [site, is_users] = innermost_line();
+  const auto node = torch::autograd::get_current_node();
+  if (!node) {
+    // An op's autograd node is made just before its kernel runs.
+    by_node.try_emplace(at::sequence_number::peek() - 1, site);
+    if (by_node.size() > kMostRemembered) by_node.erase(by_node.begin());
+    return site;
+  }
+  // A backward op takes its forward's line, and a view's takes the next op's.
+  const auto forward = by_node.lower_bound(node->sequence_nr());
+  return is_users || forward == by_node.end() ? site : forward->second;
+}
+
+}  // namespace torch_pjrt

@@ -1,0 +1,3 @@
+from torch_pjrt._cli.main import main
+
+main()

@@ -1,0 +1,92 @@
+"""The options and the report of `torch-pjrt check`."""
+
+import argparse
+import json
+import os
+from typing import Any
+
+from torch_pjrt import _platform
+from torch_pjrt._check import libraries, sources
+from torch_pjrt._cli import child
+from torch_pjrt._cli.display import console, place, show_table
+from torch_pjrt._targets import parse_target
+
+_KINDS = ["fallback", "refused", "recompile", "stall", "differs"]
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--target", default="v6e-1", help="the TPU to compile for (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--compare",
+        action="store_true",
+        help="run the script again, and find the first op whose result departs from the CPU's",
+    )
+    parser.add_argument(
+        "--allow",
+        action="append",
+        default=[],
+        choices=_KINDS,
+        help="report this kind of problem, but do not fail for it; may be repeated",
+    )
+    parser.add_argument("--json", type=child.output_file, metavar="FILE", help="write the report")
+    child.declare_script(parser)
+    parser.set_defaults(act=_check)
+
+
+def _check(options: argparse.Namespace) -> int:
+    target = parse_target(options.target).name
+    _platform.find_libtpu()
+    request = {"tool": "check", "target": target, "compares": False}
+    status, reports = child.observe(options, request, TORCH_PJRT_CHECK_TARGET=target)
+    if options.compare and status == 0:
+        status, more = child.observe(
+            options, {**request, "compares": True}, TORCHDYNAMO_DISABLE="1"
+        )
+        reports += more
+
+    files = {os.path.abspath(file) for report in reports for file in report["files"]}
+    if not options.is_module and options.script[0].endswith(".py"):
+        files.add(os.path.abspath(options.script[0]))
+    imported, lines = sources.scan(files)
+    # Ranks find the same things.
+    found = {(kind, line): words for report in reports for kind, line, words in report["findings"]}
+    report = {
+        "version": 1,
+        "target": target,
+        "script_status": status,
+        "used_device": any(report["used_device"] for report in reports),
+        "problems": [{"kind": k, "line": line, "message": m} for (k, line), m in found.items()],
+        "lines_to_change": lines,
+        "libraries": libraries.describe(imported),
+    }
+    if options.json:
+        options.json.write_text(json.dumps(report, indent=2) + "\n")
+    _show(report)
+    if status != 0:
+        return child.SCRIPT_FAILED
+    return 1 if not report["used_device"] or {k for k, _ in found} - {*options.allow} else 0
+
+
+def _show(report: dict[str, Any]) -> None:
+    problems = [(p["kind"], place(p["line"]), p["message"]) for p in report["problems"]]
+    show_table("Problems", ["Kind", "Line", "What happened"], problems)
+    show_table(
+        "Lines to change, to do without `torch-pjrt run`",
+        ["Line", "Code", "Change"],
+        [(place(row["line"]), row["code"], row["change"]) for row in report["lines_to_change"]],
+    )
+    rows = [[*library.values()] for library in report["libraries"]]
+    show_table("Libraries", ["Name", "Version", "Status", "Note"], rows)
+    if report["script_status"] != 0:
+        verdict = (
+            f"The script failed with status {report['script_status']}, so the check is partial."
+        )
+    elif not report["used_device"]:
+        verdict = 'The script put nothing on "cuda" or "tpu", so nothing was checked.'
+    elif problems:
+        verdict = f"Problems found: {len(problems)}."
+    else:
+        verdict = f"No problems found. Every program compiles for {report['target']}."
+    console().print(f"\n{verdict}")

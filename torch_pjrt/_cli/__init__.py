@@ -1,0 +1,1 @@
+"""The `torch-pjrt` command. Scripts run in child processes, and only `info` imports torch."""

@@ -1,0 +1,39 @@
+"""Parses the command line."""
+
+import argparse
+import sys
+
+from torch_pjrt._check import command as check
+from torch_pjrt._cli import child, housekeeping
+from torch_pjrt._plan import command as plan
+
+_EXITS = """exit codes: 0 all is well; 1 check found problems, or plan found no target that works;
+2 bad arguments or settings; 3 the script failed. `run` gives the script's own."""
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="torch-pjrt",
+        description="Judge a move to TPUs without a chip or a rewrite.",
+        epilog=_EXITS,
+    )
+    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+    for name, summary, declare in [
+        ("run", "run a script written for CUDA, unchanged", child.declare_run),
+        ("check", "run a script here, and report what would stop or slow it", check.declare),
+        ("plan", "estimate a script's memory, time and cost on TPUs", plan.declare),
+        ("info", "show the platform, versions, devices and cache", housekeeping.declare_info),
+        ("cache", "show or clear the compilation cache", housekeeping.declare_cache),
+    ]:
+        declare(
+            commands.add_parser(
+                name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", epilog=_EXITS
+            )
+        )
+    options = parser.parse_args()
+    try:
+        sys.exit(options.act(options))
+    except (RuntimeError, OSError) as error:
+        parser.exit(2, f"torch-pjrt: {error}\n")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,76 @@
+"""Points `torch.cuda` at `torch.tpu`."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from torch_pjrt import _device
+from torch_pjrt._cuda.callers import expects_cuda
+
+# Below 8, scripts choose float32. At 9, some fetch FlashAttention 3.
+_CAPABILITY = (8, 0)
+
+
+def _nothing(*_: Any, **__: Any) -> None:
+    pass
+
+
+def _properties(device: Any = None) -> SimpleNamespace:
+    major, minor = _CAPABILITY
+    own = vars(_device.get_device_properties(device))
+    return SimpleNamespace(**own, major=major, minor=minor, multi_processor_count=1)
+
+
+def _memory_summary(device: Any = None, abbreviated: bool = False) -> str:
+    now, most = _device.memory_allocated(device), _device.max_memory_allocated(device)
+    return f"{now:,} bytes allocated, and {most:,} at the peak"
+
+
+_EXTRAS: dict[str, Callable[..., Any]] = {
+    "get_device_capability": lambda device=None: _CAPABILITY,
+    "get_device_properties": _properties,
+    "ipc_collect": _nothing,
+    "is_current_stream_capturing": lambda: False,
+    "is_tf32_supported": lambda: True,
+    "memory_summary": _memory_summary,
+    "reset_max_memory_allocated": _device.reset_peak_memory_stats,
+    "reset_max_memory_cached": _device.reset_peak_memory_stats,
+    "set_per_process_memory_fraction": _nothing,
+}
+
+
+def install() -> None:
+    shared = {name: getattr(_device, name) for name in _device.__all__ if hasattr(torch.cuda, name)}
+    for name, ours in {**shared, **_EXTRAS}.items():
+        theirs = getattr(torch.cuda, name)
+        if not isinstance(theirs, type):
+            for module in (torch.cuda, torch.cuda.memory, torch.cuda.random):
+                if getattr(module, name, None) is theirs:
+                    _answer_by_caller(module, name, ours)
+        elif theirs is not ours:
+            # PyTorch subclasses these and tests for them, so the classes stay.
+            theirs.__new__ = staticmethod(lambda _, *a, ours=ours, **k: ours(*a, **k))  # type: ignore[method-assign]
+    for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
+        _answer_by_caller(torch.cuda.nvtx, name, _nothing)
+    _answer_by_caller(torch.cuda.nvtx, "range", lambda *_, **__: _no_range())
+    if torch.distributed.is_available():
+        _answer_by_caller(torch.distributed, "is_nccl_available", lambda: True)
+
+
+@contextlib.contextmanager
+def _no_range() -> Any:
+    yield
+
+
+def _answer_by_caller(module: Any, name: str, ours: Callable[..., Any]) -> None:
+    theirs = getattr(module, name)
+
+    @functools.wraps(theirs)
+    def either(*args: Any, **kwargs: Any) -> Any:
+        return (ours if expects_cuda() else theirs)(*args, **kwargs)
+
+    setattr(module, name, either)

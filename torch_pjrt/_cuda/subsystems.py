@@ -1,0 +1,50 @@
+"""Autocast, GradScaler and torch.distributed, which take "cuda" and "nccl" as plain strings."""
+
+import inspect
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from torch_pjrt._patching import around
+
+
+def install() -> None:
+    _rename_argument(torch.amp.autocast, "__init__", "device_type")
+    _rename_argument(torch.amp.GradScaler, "__init__", "device")
+    for name in ("custom_fwd", "custom_bwd"):
+        _rename_argument(torch.amp, name, "device_type")
+    torch.set_autocast_dtype("tpu", torch.float16)  # CUDA's default.
+    if dist.is_available():
+        _translate_groups()
+
+
+def _rename_argument(owner: Any, name: str, argument: str) -> None:
+    signature = inspect.signature(getattr(owner, name))
+
+    @around(owner, name)
+    def _(original: Any, *args: Any, **kwargs: Any) -> Any:
+        bound = signature.bind(*args, **kwargs)
+        if bound.arguments.get(argument, signature.parameters[argument].default) == "cuda":
+            bound.arguments[argument] = "tpu"
+        return original(*bound.args, **bound.kwargs)
+
+
+def _translate_groups() -> None:
+    from torch.distributed import device_mesh
+
+    from torch_pjrt._distributed.group import NAME
+
+    @around(dist.Backend, "__new__")
+    def _(original: Any, cls: type, name: Any) -> Any:
+        if isinstance(name, str) and "nccl" in name.lower():
+            name = name.lower().replace("nccl", NAME).replace("cuda:", "tpu:")
+        return original(cls, name)
+
+    @around(dist.BackendConfig, "__init__")
+    def _(original: Any, self: Any, backend: Any) -> None:
+        original(self, backend)
+        if self.device_backend_map.pop("cuda", None):  # Gloo takes CUDA's tensors too.
+            self.device_backend_map["tpu"] = NAME
+
+    _rename_argument(device_mesh.DeviceMesh, "__init__", "device_type")

@@ -1,0 +1,167 @@
+"""The options of `torch-pjrt plan`, and a run of the script for each target."""
+
+import argparse
+import json
+import math
+import os
+import shlex
+import time
+from pathlib import Path
+from typing import Any
+
+from torch_pjrt import _platform
+from torch_pjrt._cli import child
+from torch_pjrt._cli.display import console, show_table
+from torch_pjrt._distributed.slice import libtpu_flags
+from torch_pjrt._plan import money, page, summary
+from torch_pjrt._plan.chips import CHIPS, plannable
+from torch_pjrt._plan.prices import read_prices
+from torch_pjrt._targets import Target
+
+_LEAST_SMALL_BYTES = 64
+
+
+def _positive(text: str) -> float:
+    try:
+        if 0 < (number := float(text)) < math.inf:
+            return number
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"expected a number above 0, such as 2.5 or 1e9, got {text!r}")
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--target", action="append", required=True, help="such as v6e-4 or v5p:2x2x2; may repeat")
+    add("--json", type=child.output_file, metavar="FILE", help="write the report as JSON")
+    add("--html", type=child.output_file, metavar="FILE", help="write the report as one page")
+    add(
+        "--cache-dir",
+        type=Path,
+        metavar="DIR",
+        help="keep the executables, for TORCH_PJRT_CACHE_DIR",
+    )
+    add(
+        "--max-steps", type=int, default=50, metavar="N", help="if steps never repeat (default: 50)"
+    )
+    add(
+        "--small-bytes",
+        type=int,
+        default=1 << 20,
+        metavar="N",
+        help="larger tensors are shapes only (default: %(default)s)",
+    )
+    add = parser.add_argument_group("cost, in US dollars").add_argument
+    add("--price", action="append", default=[], metavar="CHIP=PRICE", help="a chip-hour: v6e=1.35")
+    add("--prices", type=Path, metavar="FILE", help="CSV with columns chip and price, or TOML")
+    add("--run-steps", type=_positive, metavar="N", help="the length of the run to cost")
+    add("--run-tokens", type=_positive, metavar="N", help="the same, in tokens")
+    add("--step-tokens", type=_positive, metavar="N", help="the job's tokens a step, if not seen")
+    add = parser.add_argument_group("your present job, to set beside the estimates").add_argument
+    add("--baseline-name", default="Present job", metavar="NAME")
+    add("--baseline-step-seconds", type=_positive, metavar="SECONDS")
+    add("--baseline-price", type=_positive, metavar="PRICE", help="an hour of the whole job")
+    add("--baseline-step-tokens", type=_positive, metavar="N", help="default: the first target's")
+    child.declare_script(parser)
+    parser.set_defaults(act=_plan)
+
+
+def _validate(options: argparse.Namespace) -> None:
+    words = child.command(options)
+    if Path(words[1]).name == "torchrun" or words[1:3] == ["-m", "torch.distributed.run"]:
+        raise RuntimeError("plan sets torchrun's variables itself, so name the script alone")
+    if (options.baseline_step_seconds is None) != (options.baseline_price is None):
+        raise RuntimeError("give both --baseline-step-seconds and --baseline-price, or neither")
+    if options.run_steps and options.run_tokens:
+        raise RuntimeError("give --run-steps or --run-tokens, not both")
+    if options.max_steps < 3 or options.small_bytes < _LEAST_SMALL_BYTES:
+        raise RuntimeError(
+            f"--max-steps must be at least 3 and --small-bytes at least {_LEAST_SMALL_BYTES}, "
+            f"got {options.max_steps} and {options.small_bytes}"
+        )
+    _platform.find_libtpu()
+    if options.cache_dir:
+        options.cache_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+
+def _plan(options: argparse.Namespace) -> int:
+    targets = [plannable(name) for names in options.target for name in names.split(",")]
+    prices = read_prices(options.prices, options.price)
+    _validate(options)
+    plans, has_failed = [], False
+    for target in targets:
+        status, reports = _play(options, target)
+        if status == 0 and reports:
+            plan = max(reports, key=lambda report: report["programs"])
+            plans.append(_priced(plan, target, prices, options))
+            continue
+        has_failed = True
+        cause = f"failed with status {status}" if status else 'launched nothing on "cuda" or "tpu"'
+        console().print(f"There is no plan for {target.name}: the script {cause}.")
+    if plans:
+        _write(plans, options)
+    if has_failed:
+        return child.SCRIPT_FAILED
+    return 0 if any(plan["fits"] and not plan["refusals"] for plan in plans) else 1
+
+
+def _play(options: argparse.Namespace, target: Target) -> tuple[int, list[Any]]:
+    request = {
+        "tool": "plan",
+        "target": target.name,
+        "started": time.time(),
+        "small_bytes": options.small_bytes,
+        "most_steps": options.max_steps,
+        "cache_dir": os.path.abspath(options.cache_dir) if options.cache_dir else "",
+    }
+    local = str(math.prod(target.chips_per_host) * target.devices // target.chips)
+    variables = dict.fromkeys(["RANK", "LOCAL_RANK", "GROUP_RANK"], "0")
+    variables.update(WORLD_SIZE=str(target.devices), LOCAL_WORLD_SIZE=local)
+    variables.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="29500", TORCHELASTIC_RUN_ID="plan")
+    variables.update(TORCH_PJRT_PLATFORM="cpu", TORCH_PJRT_DEVICE_COUNT=local)
+    if target.devices > 1:
+        variables["LIBTPU_INIT_ARGS"] = libtpu_flags()
+    return child.observe(options, request, TORCH_PJRT_CHECK_TARGET=target.name, **variables)
+
+
+def _priced(
+    plan: dict[str, Any], target: Target, prices: dict[str, float], options: argparse.Namespace
+) -> dict[str, Any]:
+    chip = CHIPS[target.generation]
+    price = prices.get(target.generation, chip.price)
+    hourly = None if price is None else price * target.chips
+    if price is None:
+        plan["notes"].append(f"No price is known: give --price {target.generation}=PRICE.")
+    elif target.generation not in prices:
+        plan["notes"].append(
+            f"A chip-hour is ${price:.2f}: {chip.price_source}, {chip.price_date}."
+        )
+    per_request = money.per_request(plan, hourly)
+    tokens = plan["tokens_per_step"] = options.step_tokens or plan["tokens_per_step"]
+    if options.run_tokens and not tokens:
+        plan["notes"].append("No tokens were seen, so --run-tokens needs --step-tokens.")
+    cost = money.costs(
+        plan["step_seconds"], hourly, tokens, (options.run_steps, options.run_tokens)
+    )
+    return {**plan, "cost": {**cost, "per_chip_hour": price, "per_request": per_request}}
+
+
+def _write(plans: list[dict[str, Any]], options: argparse.Namespace) -> None:
+    baseline = None
+    if seconds := options.baseline_step_seconds:
+        tokens = options.baseline_step_tokens or plans[0]["tokens_per_step"]
+        run = (options.run_steps, options.run_tokens)
+        cost = money.costs(seconds, options.baseline_price, tokens, run)
+        name = options.baseline_name
+        baseline = {"name": name, "step_seconds": seconds, "tokens_per_step": tokens, "cost": cost}
+    script = shlex.join(options.script)
+    report = {"version": 1, "script": script, "targets": plans, "baseline": baseline}
+    for plan in plans:
+        for table in summary.details(plan):
+            show_table(*table)
+    show_table(*summary.comparison(report))
+    console().print(f"\n{summary.CAVEAT}")
+    if options.json:
+        options.json.write_text(json.dumps(report, indent=2) + "\n")
+    if options.html:
+        options.html.write_text(page.render(report), encoding="utf-8", errors="replace")

@@ -1,0 +1,32 @@
+"""Lets a script believe that it is rank 0 of a job whose other ranks do not exist."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from torch_pjrt._distributed.group import NAME
+from torch_pjrt._patching import around
+
+
+def install(ranks: int) -> None:
+    c10d = dist.distributed_c10d
+
+    def rendezvous(url: str, rank: int = -1, world_size: int = -1, **_: Any) -> Iterator[Any]:
+        if world_size > ranks:
+            raise RuntimeError(
+                f"the script asks for {world_size} ranks, but the target has {ranks}"
+            )
+        yield dist.HashStore(), 0, world_size if world_size > 0 else ranks
+
+    c10d.rendezvous = rendezvous
+
+    @around(dist.Backend, "__new__")
+    def _(original: Any, cls: type, name: Any) -> Any:
+        return original(cls, NAME)
+
+    def start_first(function: Any, args: Any = (), *_: Any, **__: Any) -> None:
+        function(0, *args)
+
+    torch.multiprocessing.spawn = torch.multiprocessing.start_processes = start_first

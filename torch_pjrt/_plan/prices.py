@@ -1,0 +1,104 @@
+"""The user's own prices, in US dollars for a chip-hour, by generation."""
+
+import csv
+import io
+import re
+import tomllib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import charset_normalizer
+
+from torch_pjrt._plan.chips import CHIPS
+
+_NAMES = {"v5litepod": "v5e", "trillium": "v6e", "ironwood": "tpu7x", "v7x": "tpu7x", "7x": "tpu7x"}
+_MOST_BYTES = 1 << 20
+_EXAMPLE = "expected the columns chip and price, with rows such as v6e,2.70"
+
+Row = tuple[str, str, Any]  # Where it stands, the chip, and its price.
+
+
+def read_prices(file: Path | None, flags: list[str]) -> dict[str, float]:
+    """A flag wins over the file."""
+    given = [(f"--price {flag}", *flag.partition("=")[::2]) for flag in flags]
+    return {**_checked(list(_rows(file)) if file else []), **_checked(given)}
+
+
+def _checked(rows: list[Row]) -> dict[str, float]:
+    prices: dict[str, float] = {}
+    for where, name, value in rows:
+        chip, price = _generation(where, name), _dollars(where, value)
+        if prices.setdefault(chip, price) != price:
+            raise RuntimeError(f"{where}: {chip} already has the price {prices[chip]}; keep one")
+    return prices
+
+
+def _generation(where: str, name: str) -> str:
+    short = re.sub(r"^(cloud)?(tpu)?[-_]?", "", "".join(name.lower().split()))
+    if (chip := _NAMES.get(short, short)) not in CHIPS:
+        raise RuntimeError(
+            f"{where}: unknown chip {name!r}; a price is for one chip of {', '.join(CHIPS)}"
+        )
+    return chip
+
+
+def _dollars(where: str, value: Any) -> float:
+    text = re.sub(r"us\$|usd|\$|\s|^'", "", str(value).lower())
+    # A comma before three digits might part thousands.
+    if re.fullmatch(r"\d*\.?\d+(e[-+]?\d)?|\d+,(\d{1,2}|\d{4,})", text):
+        return float(text.replace(",", "."))
+    raise RuntimeError(f"{where}: expected US dollars for a chip-hour, such as 2.70, got {value!r}")
+
+
+def _rows(file: Path) -> Iterator[Row]:
+    if file.stat().st_size > _MOST_BYTES:
+        raise RuntimeError(f"{file} is over the 1 MiB that a list of prices may have")
+    decoded = charset_normalizer.from_path(file).best()
+    if decoded is None:
+        raise RuntimeError(f"{file} is not text; save it as CSV or TOML")
+    text = str(decoded).lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    rows = list(_toml_rows(file, text) if file.suffix.lower() == ".toml" else _csv_rows(file, text))
+    if not rows:
+        raise RuntimeError(f"{file} holds no prices; {_EXAMPLE}, or in TOML v6e = 2.70")
+    yield from rows
+
+
+def _toml_rows(file: Path, text: str) -> Iterator[Row]:
+    try:
+        tables = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise RuntimeError(f"{file} is not valid TOML: {error}") from None
+    inner = tables.pop("prices") if isinstance(tables.get("prices"), dict) else {}
+    for name, value in [*tables.items(), *inner.items()]:
+        yield f"{file}, {name}", name, value.get("price") if isinstance(value, dict) else value
+
+
+def _csv_rows(file: Path, text: str) -> Iterator[Row]:
+    """The header is the first row, under any delimiter, that names both columns."""
+    for delimiter in ",;\t|":
+        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+        try:
+            rows = [(f"{file}, line {reader.line_num}", row) for row in reader]
+        except csv.Error as error:
+            raise RuntimeError(f"{file}, line {reader.line_num}: {error}") from None
+        rows = [(where, row) for where, row in rows if "".join(row).strip()[:1] not in ("", "#")]
+        for position, (where, header) in enumerate(rows):
+            if columns := _columns(where, header):
+                for where, row in rows[position + 1 :]:
+                    if "".join(row[len(header) :]).strip():
+                        raise RuntimeError(f"{where}: more cells than the header has: {row}")
+                    if row != header:
+                        chip, price = ([*row, *[""] * len(header)][i] for i in columns)
+                        yield where, chip, price
+                return
+    raise RuntimeError(f"{file} has no header; {_EXAMPLE}")
+
+
+def _columns(where: str, header: list[str]) -> tuple[int, int] | None:
+    cells = [cell.strip().lower() for cell in header]
+    prices = [i for i, cell in enumerate(cells) if re.match(r"price(?!.?(date|source))|usd", cell)]
+    chips = [i for i, cell in enumerate(cells) if cell in ("chip", "generation", "target", "name")]
+    if chips and len(prices) > 1:
+        raise RuntimeError(f"{where}: several columns hold prices; keep one")
+    return (chips[0], prices[0]) if chips and prices else None
