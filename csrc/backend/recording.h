@@ -61,6 +61,11 @@ class Recording {
   // `layout` saves making one, if it happens to be the window's.
   void write(const Window& window, graph::ValuePtr value, const ops::LayoutPtr& layout = nullptr);
 
+  // The same, but the storage keeps the shape that it has, or if it is empty becomes flat.
+  void write_into(const Window& window, graph::ValuePtr value) {
+    assign(*window.slot, through_view(window, std::move(value)));
+  }
+
   std::span<const graph::ValuePtr> append(const ops::Lowered& lowered,
                                           std::vector<graph::ValuePtr> inputs, ops::Numbers numbers,
                                           graph::CallSite site = graph::kUnknownSite);

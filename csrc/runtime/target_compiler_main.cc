@@ -4,9 +4,11 @@
 // Standard input is a socket. Start-up and each request get one reply, which is empty or an error.
 // After a good start comes a line for each device: its id and its bytes of memory. A request is
 // options, text, and "", "figures" or "both"; after a good one come the figures and the executable.
+#include <poll.h>
 #include <unistd.h>
 
 #include <cstdlib>
+#include <thread>
 
 #include "pjrt/handles.h"
 #include "runtime/frames.h"
@@ -38,6 +40,14 @@ int main(int argc, char** argv) {
   setenv("TPU_WORKER_ID", "0", 1);
   setenv("TPU_WORKER_HOSTNAMES", "localhost", 1);
   setenv("TPU_LOG_DIR", "disabled", 0);
+
+  // A compile can take minutes and gigabytes, and must not outlive the process that asked for it.
+  std::thread([] {
+    pollfd asker{STDIN_FILENO, POLLRDHUP, 0};
+    while (poll(&asker, 1, -1) <= 0) {
+    }
+    _exit(0);
+  }).detach();
 
   pjrt::Topology topology;
   std::string devices;

@@ -3,9 +3,13 @@
 #include "base/error.h"
 #include "stablehlo/elementwise.h"
 #include "stablehlo/regions.h"
+#include "stablehlo/shape.h"
 
 namespace torch_pjrt::hlo {
 namespace {
+
+constexpr int64_t kTile = 1024;
+constexpr int64_t kLongPiece = 1 << 15;
 
 std::string combiner(Collective::Reduction reduction, DType dtype) {
   return Function::current().closed_region({{dtype, {}}, {dtype, {}}}, [&](const Values& x) {
@@ -26,6 +30,21 @@ Value broadcast_from(int64_t root, const Value& x, const std::vector<Dims>& grou
   if (x.dtype() == kBool) return ne(broadcast_from(root, convert(x, kU8), groups), 0);
   const Value bits = bitcast(x, unsigned_of_size(byte_size(x.dtype())));
   return bitcast(sum.emit(select(is_root, bits, 0), groups), x.dtype());
+}
+
+// libtpu takes minutes and gigabytes to compile a gather of long pieces that end inside a tile.
+Value gather_in_whole_tiles(const Value& x, const std::vector<Dims>& groups) {
+  const int64_t ranks = std::ssize(groups[0]), size = x.numel();
+  const int64_t padded = (size + kTile - 1) / kTile * kTile;
+  const Value all = Collective{Collective::kAllGather}.emit(
+      pad_dim(x, constant(0, x.dtype()), 0, 0, padded - size), groups);
+  const DType index = all.numel() <= INT32_MAX ? kI32 : kI64;
+  const auto move = [&](const Value& counter, const Values& state) {
+    const Value rank = convert(counter, index);
+    const Value piece = dynamic_slice_dim(all, 0, rank * padded, size);
+    return Values{dynamic_update_dim(state[0], piece, 0, rank * size)};
+  };
+  return for_loop(ranks, {zeros({x.dtype(), {ranks * size}})}, move)[0];
 }
 
 }  // namespace
@@ -52,6 +71,9 @@ Value Collective::emit(const Value& x, const std::vector<Dims>& groups) const {
     case kAllReduce:
       return across("stablehlo.all_reduce", "", true);
     case kAllGather:
+      if (x.rank() == 1 && x.numel() >= kLongPiece && x.numel() % kTile != 0) {
+        return gather_in_whole_tiles(x, groups);
+      }
       return across("stablehlo.all_gather", "all_gather_dim = 0 : i64, ", false);
     case kReduceScatter:
       return across("stablehlo.reduce_scatter", "scatter_dimension = 0 : i64, ", true);

@@ -90,6 +90,11 @@ def gathers():
     dist.all_gather_into_tensor(whole, x[rank].to("tpu"))
     assert_equal(whole, x.flatten(0, 1))
 
+    long = rows(40_003)
+    whole = torch.empty(long.numel(), device="tpu")
+    dist.all_gather_into_tensor(whole, long[rank].to("tpu"))
+    assert_equal(whole, long.flatten())
+
     in_place = torch.zeros_like(x, device="tpu")
     in_place[rank] = x[rank]
     dist.all_gather_into_tensor(in_place, in_place[rank])

@@ -1,8 +1,10 @@
-// Stands in for libtpu: the CPU plugin, which first meets the other ranks through the key-value
-// callbacks and prints what it hears.
+// Stands in for libtpu, by wrapping the plugin REAL_PLUGIN. In a job, it first meets the other rank
+// through the key-value callbacks. With AS_TPU set, it says that it is a TPU. It prints what it
+// sees.
 #include <dlfcn.h>
 
 #include <cstdlib>
+#include <cstring>
 #include <iostream>
 #include <string>
 
@@ -54,7 +56,20 @@ PJRT_Error* create(PJRT_Client_Create_Args* args) {
 extern "C" const PJRT_Api* GetPjrtApi() {
   void* library = dlopen(std::getenv("REAL_PLUGIN"), RTLD_NOW);
   real = reinterpret_cast<const PJRT_Api* (*)()>(dlsym(library, "GetPjrtApi"))();
-  static PJRT_Api api = *real;
-  api.PJRT_Client_Create = create;
-  return &api;
+  // A newer plugin's table is longer than the header's.
+  auto* api =
+      static_cast<PJRT_Api*>(std::memcpy(std::malloc(real->struct_size), real, real->struct_size));
+  if (std::getenv("CLOUD_TPU_TASK_ID")) api->PJRT_Client_Create = create;
+  if (!std::getenv("AS_TPU")) return api;
+  api->PJRT_Client_PlatformName = [](PJRT_Client_PlatformName_Args* args) -> PJRT_Error* {
+    args->platform_name = "tpu";
+    args->platform_name_size = 3;
+    return nullptr;
+  };
+  api->PJRT_Executable_DeserializeAndLoad = [](PJRT_Executable_DeserializeAndLoad_Args* args) {
+    std::cout << "asked to load" << std::endl;
+    args->struct_size = 0;  // The CPU plugin then refuses, without reading a TPU's executable.
+    return real->PJRT_Executable_DeserializeAndLoad(args);
+  };
+  return api;
 }

@@ -72,14 +72,15 @@ def test_a_job_that_fits_no_slice_is_refused(variables, ranks, message):
         variables(V6E, ranks, ranks)
 
 
-def test_the_plugin_meets_its_peers_through_the_store(tmp_path):
-    import xla_plugins.xla_cpu_pjrt as package
-
-    folder = Path(package.__path__[0])
-    header = next(folder.rglob("pjrt_c_api.h"))
-    source, stand_in = Path(__file__).with_name("stand_in.cc"), tmp_path / "stand_in.so"
+def build_stand_in(folder):
+    header = next(_platform.find_platform().plugin.parent.rglob("pjrt_c_api.h"))
+    source, library = Path(__file__).with_name("stand_in.cc"), folder / "stand_in.so"
     compiler = [os.environ.get("CXX", "c++"), "-shared", "-fPIC", "-w"]
-    subprocess.run([*compiler, f"-I{header.parent}", source, "-o", stand_in], check=True)
+    subprocess.run([*compiler, f"-I{header.parent}", source, "-o", library], check=True)
+    return library
+
+
+def test_the_plugin_meets_its_peers_through_the_store(tmp_path):
     code = """
         import json, pathlib, sys
         from torch_pjrt import _platform
@@ -93,8 +94,8 @@ def test_the_plugin_meets_its_peers_through_the_store(tmp_path):
         print(json.dumps([x.device.index, x.item()]))
         torch.distributed.destroy_process_group()
     """
-    env = {"TORCH_PJRT_PLATFORM": "auto", "TPU_LIBRARY_PATH": stand_in}
-    env["REAL_PLUGIN"] = folder / "xla_cpu_pjrt.so"
+    env = {"TORCH_PJRT_PLATFORM": "auto", "TPU_LIBRARY_PATH": build_stand_in(tmp_path)}
+    env["REAL_PLUGIN"] = _platform.find_platform().plugin
     for rank, (status, output) in enumerate(run_ranks(code, 2, chips(tmp_path, V6E, 2), env=env)):
         assert status == 0, output
         assert f"heard {8477 - rank}\nnot found\n{json.dumps([rank, 2.0])}" in output

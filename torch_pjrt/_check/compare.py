@@ -22,7 +22,7 @@ class Comparison(TorchDispatchMode):
         self.first: Finding | None = None
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if types:
+        if any(kind is not torch.Tensor for kind in types):
             return NotImplemented  # A subclass, such as DTensor, comes back as plain tensors.
         kwargs = kwargs or {}
         if (

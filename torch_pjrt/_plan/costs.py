@@ -75,6 +75,10 @@ def cost_of(program: _C.Program, target: Target, folder: bytes) -> Cost:
     compute = sum(matrix_seconds(op, device) for op in ops)
     tiled = [op for op in ops if any(product.is_tiled for product in work.products(op))]
     by_cycles = figures.cycles / device.hertz + sum(matrix_seconds(op, device) for op in tiled)
+    copies = [
+        op for op in ops if re.search("as_strided|collective", op.name) and "while" in op.text
+    ]
+    by_cycles += sum(_row_copy_seconds(op, device) for op in copies)
     ideal = sum(product.flops * product.passes for product in every) / device.flops
     return Cost(
         figures.temporary_bytes,
@@ -85,7 +89,7 @@ def cost_of(program: _C.Program, target: Target, folder: bytes) -> Cost:
         sum(_collective_seconds(op, target, device) for op in ops),
         refusal,
         blamed_line(program, refusal) if refusal else "",
-        any("stablehlo.while" in op.text for op in ops if op not in tiled),
+        any("stablehlo.while" in op.text for op in ops if op not in tiled + copies),
     )
 
 
@@ -100,6 +104,15 @@ def _without_compiler(ops: list[Op], device: Chip, error: str) -> Figures:
             seconds, temporary_bytes=int(float(stated[1]) * 1024 ** " KMGT".index(stated[2]))
         )
     return Figures(seconds, temporary_bytes=max(op.read_bytes + op.written_bytes for op in ops))
+
+
+def _row_copy_seconds(op: Op, device: Chip) -> float:
+    """A view or a gather that is moved row by row, in a loop."""
+    is_write = "scatter" in op.name
+    moved = op.read_bytes - op.written_bytes if is_write else op.written_bytes
+    rows = work.sizes(op.inputs[-1] if is_write else op.results[0])[0]
+    rows = work.traffic(op)[1] if op.name == "collective" else rows
+    return 2 * moved / device.memory_speed + rows * _HOP_SECONDS
 
 
 def _alone(op: Op, device: Chip) -> float:

@@ -7,6 +7,8 @@
 namespace torch_pjrt::ops {
 namespace {
 
+constexpr int64_t kLongRow = 1 << 15;
+
 int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 Value resize_flat(const Value& flat, int64_t size) {
@@ -109,7 +111,10 @@ class View {
     const Dims sizes = pick(window_.dims(), order_);
     const std::optional<Box> box = solve();
     Value part;
-    if (box) {
+    if (box && has_long_rows(*box)) {
+      const Value rows = zeros({window_.type.dtype, {product(sizes)}});
+      part = reshape(copy_rows(*box, flat(), rows, false), sizes);
+    } else if (box) {
       part = as_array(*box);
       part = reshape(dynamic_slice(part, starts(*box), box->extents), sizes);
     } else {
@@ -123,6 +128,7 @@ class View {
     for (int64_t dim : other_dims(window_.rank(), moving_)) update = slice_dim(update, dim, 0, 1);
     update = transpose(reshape(update, pick(window_.dims(), moving_)), ranks());
     const std::optional<Box> box = solve();
+    if (box && has_long_rows(*box)) return copy_rows(*box, flatten(update), flat(), true);
     Value array = box ? as_array(*box) : flat();
     array = box ? dynamic_update_slice(array, reshape(update, box->extents), starts(*box))
                 : scatter(array, {0}, {addresses()}, update);
@@ -145,6 +151,24 @@ class View {
     if (!base_.defined()) return zeros({window_.type.dtype, {capacity_}});
     const Value stored = flatten(transpose(base_.value(), base_order_));
     return resize_flat(reinterpret(stored, window_.type.dtype), capacity_);
+  }
+
+  // A flat array seen as a few long rows, as FSDP sees its buffers. libtpu takes minutes and
+  // gigabytes to compile that reshape, so the rows are copied one by one and all stays flat.
+  bool has_long_rows(const Box& box) const {
+    return base_.defined() && base_.rank() == 1 && box.strides.size() == 2 &&
+           box.strides[0] >= kLongRow && box.extents[1] > 1;
+  }
+
+  Value copy_rows(const Box& box, const Value& from, const Value& to, bool is_write) const {
+    const DType dtype = capacity_ <= INT32_MAX ? kI32 : kI64;
+    const Value offset = offset_.as(dtype);
+    return for_loop(box.extents[0], {to}, [&](const Value& counter, const Values& state) {
+      const Value row = convert(counter, dtype), packed = row * box.extents[1];
+      const Value spread = offset + (row * box.strides[0]);
+      const Value piece = dynamic_slice_dim(from, 0, is_write ? packed : spread, box.extents[1]);
+      return Values{dynamic_update_dim(state[0], piece, 0, is_write ? spread : packed)};
+    })[0];
   }
 
   Value as_array(const Box& box) const {

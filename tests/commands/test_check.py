@@ -1,0 +1,86 @@
+"""`torch-pjrt check` on scripts with planted problems, and on a clean one."""
+
+CLEAN = """
+    import numpy, torch
+
+    model = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.ReLU(), torch.nn.Linear(16, 4))
+    optimizer = torch.optim.AdamW(model.to("tpu").parameters())
+    for step in range(20):
+        x = torch.randn(3 if step == 19 else 4, 8).to("tpu")
+        loss = torch.nn.functional.cross_entropy(model(x), x[:, :4].argmax(1))
+        loss.backward()
+        optimizer.step(), optimizer.zero_grad()
+        if step % 5 == 0:
+            print(loss.item())
+    torch.save(model.state_dict(), "model.pt")
+"""
+
+PLANTED = """
+    import torch, torch_pjrt
+
+    wide_dot = torch_pjrt.stablehlo_op("planted::dot", '''
+        func.func @main(%x: tensor<4x4xi64>) -> tensor<4x4xi64> {
+          %y = stablehlo.dot_general %x, %x, contracting_dims = [1] x [0]
+            : (tensor<4x4xi64>, tensor<4x4xi64>) -> tensor<4x4xi64>
+          return %y : tensor<4x4xi64>
+        }''', schema="(Tensor x) -> Tensor")
+    model = torch.nn.Linear(4, 4).cuda()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for step in range(6):
+        loss = model(torch.ones(2, 4).to(model.weight)).sum()
+        loss.backward()
+        optimizer.step()
+        if loss.item() > 1e9:
+            break
+        spectrum = torch.fft.rfft(torch.ones(8 + step).to(loss))
+        torch.tpu.synchronize()
+    torch.linalg.eigvals(model.weight.detach())
+    wide_dot(torch.ones(4, 4).to(loss.device, torch.long)).cpu()
+    import flash_attn
+"""
+
+
+def test_a_clean_script_has_no_problems(shell):
+    shell.write("clean.py", CLEAN)
+    report = shell.report("check", "--compare", "clean.py")
+    assert report["problems"] == report["lines_to_change"] == []
+    assert {row["name"]: row["status"] for row in report["libraries"]} == {
+        "numpy": "works",
+        "torch": "works",
+    }
+
+
+def test_each_planted_problem_is_found_at_its_line(shell):
+    shell.write("planted.py", PLANTED)
+    report = shell.report("check", "planted.py", status=3)
+    marks = {
+        "fallback": "eigvals",
+        "refused": "wide_dot(",
+        "recompile": "rfft",
+        "stall": "item()",
+        "cuda": "flash_attn",
+    }
+    found = {
+        (problem["kind"], problem["line"]): problem["message"] for problem in report["problems"]
+    }
+    assert found.keys() == {(kind, shell.line("planted.py", mark)) for kind, mark in marks.items()}
+    assert "from float32[8] to float32[9]" in found["recompile", shell.line("planted.py", "rfft")]
+    changes = [shell.line("planted.py", mark) for mark in (".cuda()", "flash_attn")]
+    assert [row["line"] for row in report["lines_to_change"]] == changes
+    assert report["libraries"][0]["status"] == "unsupported"
+
+
+def test_compare_finds_the_first_op_that_departs(shell):
+    shell.write(
+        "tiny.py",
+        """
+        import torch
+
+        x = torch.tensor([1.0, 1e-40]).cuda().clone()
+        y = x.log()
+        print(y.exp() * 2)
+        """,
+    )
+    (problem,) = shell.report("check", "--compare", "tiny.py", status=1)["problems"]
+    assert (problem["kind"], problem["line"]) == ("differs", shell.line("tiny.py", "log()"))
+    assert "aten.log" in problem["message"] and "-inf" in problem["message"]

@@ -1,0 +1,147 @@
+"""Scripts written for CUDA, under `torch-pjrt run`."""
+
+import pytest
+
+from tests.distributed.launch import LOOPBACK, free_port
+
+IDIOMS = """
+    import io, sys, threading, torch
+
+    assert __name__ == "__main__" and sys.argv[1:] == ["--json", "-m", "a b"]
+    assert torch.cuda.is_available() and torch.cuda.device_count() == 1
+    assert torch.cuda.is_bf16_supported() and torch.cuda.get_device_capability()[0] == 8
+    device = torch.device("cuda:0")
+    assert device.type == "cuda" and device.type in ("cuda", "mps") and device.type != "cpu"
+    torch.cuda.set_device(device)
+    torch.cuda.manual_seed(1)
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.benchmark = True
+
+    x = torch.randn(8, 4, device="cuda", generator=torch.Generator(device="cuda"))
+    y = torch.ones(8, 4).pin_memory().cuda(non_blocking=True)
+    assert x.is_cuda and y.is_tpu and not x.cpu().is_cuda
+    made = []
+    thread = threading.Thread(target=lambda: made.append(torch.ones(1).to("cuda")))
+    thread.start(), thread.join()
+    assert made[0].is_tpu
+
+    model = torch.nn.Linear(4, 4).cuda()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.1, fused=True)
+    scaler, losses = torch.cuda.amp.GradScaler(init_scale=8), []
+    assert scaler.is_enabled() and torch.amp.GradScaler("cuda").is_enabled()
+
+    @torch.compile
+    def forward(x):
+        with torch.autocast("cuda"):
+            return model(x + torch.zeros(4, device="cuda") + torch.zeros(4).cuda())
+
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in "se")
+    start.record()
+    with torch.cuda.stream(torch.cuda.Stream()), torch.cuda.device(0), torch.cuda.nvtx.range("a"):
+        for _ in range(8):
+            out = forward(x)
+            losses.append((out.float() - y).square().mean())
+            scaler.scale(losses[-1]).backward()
+            scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
+    end.record(), torch.cuda.synchronize()
+    assert out.dtype == torch.float16 and losses[-1] < losses[0] and start.elapsed_time(end) > 0
+    assert torch.cuda.max_memory_allocated() > 0 and torch.cuda.get_device_name()
+
+    file = io.BytesIO()
+    torch.serialization.register_package(0, lambda storage: "cuda:0", lambda *_: None)
+    torch.save(torch.ones(2), file)
+    for place in (None, "cuda", device, {"cuda:0": "cuda:0"}):
+        file.seek(0)
+        assert torch.load(file, map_location=place).is_tpu
+    assert torch.tpu.counters()["fallbacks"] == 0
+    sys.exit(5)
+"""
+
+RANK = """
+    import os, sys, torch, torch.distributed as dist
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    def main(rank, backend):
+        torch.cuda.set_device(rank)
+        dist.init_process_group(backend, rank=rank, world_size=2, device_id=torch.device("cuda", rank))
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).cuda(), [rank])
+        model(torch.full((1,), float(rank), device=f"cuda:{rank}")).backward()
+        assert model.module.weight.grad.item() == 0.5
+        sharded = fully_shard(torch.nn.Linear(2, 2), mesh=init_device_mesh("cuda", (2,)))
+        sharded(torch.ones(2).cuda()).sum().backward()
+        dist.barrier()
+        os.write(1, f"rank {rank} is done\\n".encode())
+        dist.destroy_process_group()
+
+    if __name__ == "__main__":
+        if "LOCAL_RANK" in os.environ:
+            main(int(os.environ["LOCAL_RANK"]), "nccl")
+        else:
+            torch.multiprocessing.spawn(main, ("gloo",), 2)
+"""
+
+
+def test_common_idioms_work_and_the_status_is_the_scripts(shell):
+    shell.write("idioms.py", IDIOMS)
+    shell("run", "-m", "idioms", "--json", "-m", "a b", status=5)
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "spawn"])
+def test_children_are_translated_too(shell, launcher):
+    shell.write("rank.py", RANK)
+    port = free_port()
+    torchrun = [
+        "torchrun",
+        "--nproc-per-node=2",
+        f"--master-addr={LOOPBACK}",
+        f"--master-port={port}",
+    ]
+    env = {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": port, "TORCH_PJRT_DEVICE_COUNT": 2}
+    output = shell("run", *(torchrun if launcher == "torchrun" else []), "rank.py", **env)
+    assert "rank 0 is done" in output and "rank 1 is done" in output
+
+
+def test_what_needs_a_gpu_names_the_line_and_the_alternative(shell):
+    shell.write(
+        "gpu.py",
+        """
+        import torch
+        from torch.utils.cpp_extension import load_inline
+
+        def kernel():
+            import triton.language
+        def narrow():
+            import bitsandbytes
+        def extension():
+            load_inline("fast", "", cuda_sources="__global__ void f() {}")
+        def graph():
+            torch.cuda.CUDAGraph()
+
+        for use in (kernel, narrow, extension, graph):
+            try:
+                use()
+            except RuntimeError as error:
+                print(isinstance(error, ImportError), error)
+        """,
+    )
+    output = shell("run", "gpu.py")
+    for is_import, mark, cure in [
+        (True, "import triton", "jax_op"),
+        (True, "import bitsandbytes", "bfloat16"),
+        (False, "cuda_sources", "jax_op"),
+        (False, "CUDAGraph", "remove it"),
+    ]:
+        assert (
+            cure in output.split(f"{is_import} {shell.line('gpu.py', mark)}: ")[1].splitlines()[0]
+        )
+
+
+def test_info_and_cache(shell):
+    shell.write("use.py", "import torch; print(torch.ones(2, device='cuda').sum())")
+    cache = {"TORCH_PJRT_CACHE_DIR": shell.folder}
+    shell("run", "use.py", **cache)
+    assert [*shell.folder.glob("*.pjrt")]
+    assert "tpu:0" in shell("info", **cache)
+    assert str(shell.folder) in shell("cache", "clear", **cache)
+    assert [file.name for file in shell.folder.iterdir()] == ["use.py"]
+    assert "no Python script 'absent.py'" in shell("run", "absent.py", status=2)
