@@ -87,13 +87,13 @@ def test_one_rank_of_a_job_too_large_for_this_machine(shell):
         names = [None] * int(os.environ["WORLD_SIZE"])
         dist.all_gather_object(names, "a", dist.new_group(backend="gloo"))
         assert set(names) == {"a"}
-        model = torch.nn.Sequential(*(torch.nn.Linear(8192, 8192, bias=False) for _ in range(48)))
-        for part in (*model.bfloat16().float(), model):
+        model = torch.nn.Sequential(*(torch.nn.Linear(8192, 8192, bias=False) for _ in range(96)))
+        for part in (*model.bfloat16(), model):
             fully_shard(part)
         optimizer = torch.optim.AdamW(model.parameters())
         assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < 2 << 20
         while True:
-            model(torch.ones(8, 8192).cuda()).sum().backward()
+            model(torch.ones(8, 8192).bfloat16().cuda()).sum().backward()
             optimizer.step(), optimizer.zero_grad()
         """,
     )

@@ -5,6 +5,7 @@ import gc
 from typing import Any
 
 import torch
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 from torch_pjrt import _tools
 from torch_pjrt._cuda.callers import expects_cuda
@@ -37,7 +38,8 @@ def install() -> None:
     except ValueError:
         raise RuntimeError(f"torch-pjrt needs {_tools.PRELOADED} to stay in LD_PRELOAD") from None
     _widen_device_type()
-    torch.Tensor.cuda = _cuda  # type: ignore[method-assign, assignment]
+    for kind in (torch.Tensor, FunctionalTensor):  # The second is what torch.compile traces.
+        kind.cuda = _cuda  # type: ignore[method-assign, assignment]
     torch.Tensor.is_cuda = property(_is_cuda)  # type: ignore[assignment]
     torch.serialization.register_package(15, lambda _: None, _restore)  # Before CUDA's, at 20.
 

@@ -8,7 +8,7 @@ from torch_pjrt._journal import Op
 
 _PRODUCT = re.compile(
     r'"stablehlo\.(dot_general|convolution)"(.*) : '
-    r"\(tensor<(\S+)>, tensor<(\S+)>\) -> tensor<(\S+)>"
+    r"\(tensor<(\S+)>, tensor<(\S+)>\) -> \(tensor<(\S+)>\)"
 )
 _COLLECTIVE = re.compile(
     r'"stablehlo\.(all_\w+|reduce_scatter)".*?replica_groups.*?tensor<\d+x(\d+)', re.S
