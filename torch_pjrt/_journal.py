@@ -96,7 +96,7 @@ class Journal:
             finally:
                 inside.is_set = False
 
-        torch.nn.Module.__call__ = call  # type: ignore[assignment]
+        torch.nn.Module.__call__ = call  # type: ignore[method-assign]
 
     def _called(self, module: Any, args: Any, kwargs: dict[str, Any]) -> None:
         """Of the modules that the script itself calls, the model is the largest."""

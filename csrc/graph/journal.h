@@ -55,6 +55,7 @@ class Journal {
   std::unordered_map<Key, std::shared_ptr<Use>, KeyHash> uses_;
   std::vector<Entry> entries_;
   uint64_t last_launched_ = 0;
+  CallSite last_site_ = kUnknownSite;
 };
 
 }  // namespace torch_pjrt::graph

@@ -45,7 +45,10 @@ graph::CallSite user_line() {
   const graph::Journal::Pause pause;
   const py::gil_scoped_acquire gil;  // It guards the map too.
   static auto& by_node = *new std::map<uint64_t, graph::CallSite>;
-  const auto [site, is_users] = innermost_line();
+  static graph::CallSite latest = graph::kUnknownSite;  // For threads that run only hooks.
+  const auto [found, is_users] = innermost_line();
+  if (is_users) latest = found;
+  const graph::CallSite site = latest != graph::kUnknownSite ? latest : found;
   const auto node = torch::autograd::get_current_node();
   if (!node) {
     // An op's autograd node is made just before its kernel runs.

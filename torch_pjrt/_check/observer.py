@@ -21,7 +21,7 @@ def start(request: dict[str, Any]) -> None:
     comparison = Comparison().__enter__() if request["compares"] else None
 
     def finish(error: BaseException | None) -> None:
-        found = []
+        found: list[Finding] = []
         if comparison:
             found += filter(None, [comparison.first])
         elif journal.entries():
@@ -36,7 +36,7 @@ def start(request: dict[str, Any]) -> None:
             words = traceback.format_exception_only(error)[-1].strip()
             found.append(Finding("error", users_line(frames), words[:600]))
         # A script that failed is no longer among the modules.
-        files = [frame.filename for frame in frames] + sys.argv[:1]
+        files: list[Any] = [frame.filename for frame in frames] + sys.argv[:1]
         files += [getattr(m, "__dict__", {}).get("__file__") for m in [*sys.modules.values()]]
         own = [f for f in files if isinstance(f, str) and f.endswith(".py") and is_users(f)]
         used = _state.is_initialized()

@@ -28,10 +28,9 @@ def scan(files: set[str]) -> tuple[set[str], list[dict[str, str]]]:
         changes: dict[int, str] = {}
         for node in nodes:
             imported.update(_imports(node))
-            if change := _change(node):
-                changes.setdefault(
-                    node.end_lineno if isinstance(node, ast.Attribute) else node.lineno, change
-                )  # type: ignore[attr-defined, arg-type]
+            if isinstance(node, ast.expr | ast.stmt) and (change := _change(node)):
+                last = node.end_lineno if isinstance(node, ast.Attribute) else None
+                changes.setdefault(last or node.lineno, change)
         source = text.split("\n")
         lines += [
             {"line": f"{file}:{number}", "code": source[number - 1].strip(), "change": change}

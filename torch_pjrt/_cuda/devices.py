@@ -39,7 +39,7 @@ def install() -> None:
         raise RuntimeError(f"torch-pjrt needs {_tools.PRELOADED} to stay in LD_PRELOAD") from None
     _widen_device_type()
     for kind in (torch.Tensor, FunctionalTensor):  # The second is what torch.compile traces.
-        kind.cuda = _cuda  # type: ignore[method-assign, assignment]
+        kind.cuda = _cuda  # type: ignore[method-assign]
     torch.Tensor.is_cuda = property(_is_cuda)  # type: ignore[assignment]
     torch.serialization.register_package(15, lambda _: None, _restore)  # Before CUDA's, at 20.
 

@@ -53,7 +53,7 @@ def install() -> None:
                     _answer_by_caller(module, name, ours)
         elif theirs is not ours:
             # PyTorch subclasses these and tests for them, so the classes stay.
-            theirs.__new__ = staticmethod(lambda _, *a, ours=ours, **k: ours(*a, **k))  # type: ignore[method-assign]
+            theirs.__new__ = staticmethod(lambda _, *a, ours=ours, **k: ours(*a, **k))  # type: ignore[assignment]
     for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
         _answer_by_caller(torch.cuda.nvtx, name, _nothing)
     _answer_by_caller(torch.cuda.nvtx, "range", lambda *_, **__: _no_range())

@@ -39,7 +39,7 @@ def install() -> None:
     builtins.__import__ = checked_import
     for name in ("CUDAGraph", "graph"):
         getattr(torch.cuda, name).__new__ = staticmethod(_refuse_graph)
-    torch.cuda.make_graphed_callables = _refuse_graph  # type: ignore[assignment]
+    torch.cuda.make_graphed_callables = _refuse_graph
     when_imported("torch.utils.cpp_extension", _refuse_extensions)
 
 

@@ -29,4 +29,5 @@ def install(ranks: int) -> None:
     def start_first(function: Any, args: Any = (), *_: Any, **__: Any) -> None:
         function(0, *args)
 
-    torch.multiprocessing.spawn = torch.multiprocessing.start_processes = start_first
+    for name in ("spawn", "start_processes"):
+        setattr(torch.multiprocessing, name, start_first)

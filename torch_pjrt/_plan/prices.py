@@ -46,7 +46,7 @@ def _generation(where: str, name: str) -> str:
 def _dollars(where: str, value: Any) -> float:
     text = re.sub(r"us\$|usd|\$|\s|^'", "", str(value).lower())
     # A comma before three digits might part thousands.
-    if re.fullmatch(r"\d*\.?\d+(e[-+]?\d)?|\d+,(\d{1,2}|\d{4,})", text):
+    if re.fullmatch(r"\d*\.?\d+(e[-+]?0*\d)?|\d+,(\d{1,2}|\d{4,})", text):
         return float(text.replace(",", "."))
     raise RuntimeError(f"{where}: expected US dollars for a chip-hour, such as 2.70, got {value!r}")
 

@@ -82,7 +82,9 @@ def choose(journal: Journal, is_cut_short: bool) -> Steps:
         later = request[len(request) // 2 :]  # The first tokens pay for lowering new shapes.
         step = _between(journal, later[0], later[-1], len(later) - 1)
         batch = request[0].tokens[0] if request[0].tokens else None
-        return Steps("serving", step, True, batch, _between(journal, *request[:2]), request)
+        return Steps(
+            "serving", step, True, batch, _between(journal, request[0], request[1]), request
+        )
 
     kind, marks = ("training", journal.updates) if journal.updates else ("inference", journal.calls)
     if is_cut_short:

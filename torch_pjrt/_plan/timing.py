@@ -57,4 +57,4 @@ def costliest_lines(stretch: Stretch, costs: dict[int, Cost], target: Target) ->
         {"line": line, "seconds": sum(ops.values()), "ops": sorted(ops, key=lambda o: -ops[o])[:3]}
         for line, ops in lines.items()
     ]
-    return sorted(rows, key=lambda row: row["seconds"], reverse=True)[:_MOST_LINES]  # type: ignore[arg-type, return-value]
+    return sorted(rows, key=lambda row: row["seconds"], reverse=True)[:_MOST_LINES]
