@@ -1,5 +1,6 @@
 """The core's journal of launches and reads, with marks where the script's steps fall."""
 
+import functools
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -85,18 +86,29 @@ class Journal:
     def _watch_models(self) -> None:
         original, inside = torch.nn.Module.__call__, threading.local()
 
-        def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def marked(module: Any, function: Any, given: Any, kwargs: Any, *first: Any) -> Any:
             if torch.compiler.is_compiling() or getattr(inside, "is_set", False):
-                return original(module, *args, **kwargs)
+                return function(*first, *given, **kwargs)
             if torch._C._current_graph_task_id() < 0:  # Checkpointing calls layers in backward.
-                self._called(module, args, kwargs)
+                self._called(module, given, kwargs)
             inside.is_set = True
             try:
-                return original(module, *args, **kwargs)
+                return function(*first, *given, **kwargs)
             finally:
                 inside.is_set = False
 
+        def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return marked(module, original, args, kwargs, module)
+
         torch.nn.Module.__call__ = call  # type: ignore[method-assign]
+
+        # `generate` compiles the model's bound method, which then runs none of the above.
+        @around(torch, "compile")
+        def _(compile_: Any, model: Any = None, **options: Any) -> Any:
+            compiled, module = compile_(model, **options), getattr(model, "__self__", None)
+            if not isinstance(module, torch.nn.Module):
+                return compiled
+            return functools.wraps(model)(lambda *a, **k: marked(module, compiled, a, k))
 
     def _called(self, module: Any, args: Any, kwargs: dict[str, Any]) -> None:
         """Of the modules that the script itself calls, the model is the largest."""

@@ -15,6 +15,7 @@ def main(cache: str = "dynamic") -> None:
         num_attention_heads=16,
         num_key_value_heads=8,
         head_dim=128,
+        eos_token_id=151645,
         tie_word_embeddings=True,
     )
     model = Qwen3ForCausalLM(config).to("cuda", torch.bfloat16).eval()

@@ -22,6 +22,17 @@ hlo::Value among_equals(const runtime::GroupCall& call, const hlo::Value& x) {
   return sums ? own * ranks : own;
 }
 
+// With an operand, because XLA would spend seconds folding what follows from a constant.
+FragmentPtr filled(const hlo::Type& type) {
+  const auto fragment = simple_fragment("stand-in", {{hlo::kI32, {}}}, [&](const hlo::Values& x) {
+    return broadcast_to(convert(x[0], type.dtype), type.dims);
+  });
+  fragment->inputs.clear();
+  fragment->operands = {hlo::kI32};
+  fragment->identify();
+  return fragment;
+}
+
 }  // namespace
 
 void SmallValues::note_upload(Value& value, const hlo::Type& type) {
@@ -42,8 +53,10 @@ void SmallValues::note(std::span<const Node> nodes, std::span<Value* const> kept
         has_guess = has_guess || is_guessed(*input);
       }
       if (node.collective) {
-        step.fragment = fragment_for(node.fragment->id, node.fragment->inputs,
-                                     [&](auto& x) { return among_equals(*node.collective, x[0]); });
+        FragmentPtr& equal = fragments_[node.fragment->id];
+        const auto body = [&](auto& x) { return among_equals(*node.collective, x[0]); };
+        if (!equal) equal = simple_fragment("stand-in", node.fragment->inputs, body);
+        step.fragment = equal;
       }
       add(std::move(step), node.outputs(), has_guess);
       continue;
@@ -53,10 +66,10 @@ void SmallValues::note(std::span<const Node> nodes, std::span<Value* const> kept
     for (size_t i = 0; i < node.outputs().size(); ++i) {
       if (!fits(node.outputs()[i])) continue;
       const hlo::Type& type = node.fragment->results[i];
-      const int number = hlo::is_float(type.dtype) && !is_flag ? 1 : 0;
-      const auto body = [&](auto&) { return hlo::constant(number, type.dtype, type.dims); };
-      add({fragment_for(hash_combine(type.hash(), number), {}, body), {}, {}, 0},
-          node.outputs().subspan(i, 1), true);
+      FragmentPtr& fill = fragments_[type.hash()];
+      if (!fill) fill = filled(type);
+      const uint64_t number = hlo::is_float(type.dtype) && !is_flag ? 1 : 0;
+      add({fill, {}, {number}, 0}, node.outputs().subspan(i, 1), true);
     }
   }
   for (const Value* value : kept) {
@@ -71,13 +84,6 @@ void SmallValues::add(Step step, std::span<const ValuePtr> outputs, bool is_gues
     results_.push_back({steps_.size(), is_guessed});
   }
   steps_.push_back(std::move(step));
-}
-
-FragmentPtr SmallValues::fragment_for(uint64_t key, const std::vector<hlo::Type>& inputs,
-                                      const std::function<hlo::Value(const hlo::Values&)>& body) {
-  FragmentPtr& fragment = fragments_[key];
-  if (!fragment) fragment = simple_fragment("stand-in", inputs, body);
-  return fragment;
 }
 
 ValuePtr SmallValues::compute(const Value& value) {

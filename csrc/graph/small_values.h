@@ -44,9 +44,6 @@ class SmallValues {
   };
 
   void add(Step step, std::span<const ValuePtr> outputs, bool is_guessed);
-  // Of one result, made once for each key.
-  FragmentPtr fragment_for(uint64_t key, const std::vector<hlo::Type>& inputs,
-                           const std::function<hlo::Value(const hlo::Values&)>& body);
 
   const int64_t most_bytes_;
   runtime::Device device_;

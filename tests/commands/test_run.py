@@ -63,7 +63,8 @@ RANK = """
 
     def main(rank, backend):
         torch.cuda.set_device(rank)
-        dist.init_process_group(backend, rank=rank, world_size=2, device_id=torch.device("cuda", rank))
+        own = torch.device("cuda", rank)
+        dist.init_process_group(backend, rank=rank, world_size=2, device_id=own)
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).cuda(), [rank])
         model(torch.full((1,), float(rank), device=f"cuda:{rank}")).backward()
         assert model.module.weight.grad.item() == 0.5

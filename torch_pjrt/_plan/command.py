@@ -61,7 +61,12 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("--baseline-name", default="Present job", metavar="NAME")
     add("--baseline-step-seconds", type=_positive, metavar="SECONDS")
     add("--baseline-price", type=_positive, metavar="PRICE", help="an hour of the whole job")
-    add("--baseline-step-tokens", type=_positive, metavar="N", help="default: the first target's")
+    add(
+        "--baseline-step-tokens",
+        type=_positive,
+        metavar="N",
+        help="default: the targets', if equal",
+    )
     child.declare_script(parser)
     parser.set_defaults(act=_plan)
 
@@ -149,7 +154,8 @@ def _priced(
 def _write(plans: list[dict[str, Any]], options: argparse.Namespace) -> None:
     baseline = None
     if seconds := options.baseline_step_seconds:
-        tokens = options.baseline_step_tokens or plans[0]["tokens_per_step"]
+        seen = {plan["tokens_per_step"] for plan in plans}
+        tokens = options.baseline_step_tokens or (seen.pop() if len(seen) == 1 else None)
         run = (options.run_steps, options.run_tokens)
         cost = money.costs(seconds, options.baseline_price, tokens, run)
         name = options.baseline_name
