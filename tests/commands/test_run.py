@@ -87,8 +87,8 @@ def test_common_idioms_work_and_the_status_is_the_scripts(shell):
     shell("run", "-m", "idioms", "--json", "-m", "a b", status=5)
 
 
-@pytest.mark.parametrize("launcher", ["torchrun", "spawn"])
-def test_children_are_translated_too(shell, launcher):
+@pytest.mark.parametrize(("command", "launcher"), [("check", "torchrun"), ("run", "spawn")])
+def test_children_are_translated_too(shell, command, launcher):
     shell.write("rank.py", RANK)
     port = free_port()
     torchrun = [
@@ -98,7 +98,7 @@ def test_children_are_translated_too(shell, launcher):
         f"--master-port={port}",
     ]
     env = {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": port, "TORCH_PJRT_DEVICE_COUNT": 2}
-    output = shell("run", *(torchrun if launcher == "torchrun" else []), "rank.py", **env)
+    output = shell(command, *(torchrun if launcher == "torchrun" else []), "rank.py", **env)
     assert "rank 0 is done" in output and "rank 1 is done" in output
 
 

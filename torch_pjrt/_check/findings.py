@@ -28,6 +28,8 @@ def fallbacks(journal: Journal) -> Iterator[Finding]:
 
 def refusals(journal: Journal, target: str) -> Iterator[Finding]:
     def refusal(program: _C.Program) -> Finding | None:
+        if not program.devices() and any(op.name == "collective" for op in ops_of(program)):
+            return None  # It went through the host.
         words = program.refusal()
         return Finding("refused", blamed_line(program, words), words[:600]) if words else None
 

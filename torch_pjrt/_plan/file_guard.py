@@ -114,8 +114,10 @@ class FileGuard:
             owner.save = owner.async_save = owner.save_state_dict = save
 
 
+# Libraries must be able to update their own caches.
+_HOME_CACHE = os.path.realpath(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
 _CACHES = (
-    os.path.realpath(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) + os.sep,
+    *(os.path.join(_HOME_CACHE, name, "") for name in ("huggingface", "torch")),
     os.path.join(os.path.realpath(tempfile.gettempdir()), "torchinductor_"),
 )
 
