@@ -45,18 +45,22 @@ def blamed_line(program: _C.Program, refusal: str) -> str:
 def recompiles(journal: Journal) -> Iterator[Finding]:
     """The same ops from the same lines, which later flushes brought in other forms."""
     forms: dict[tuple[tuple[str, str], ...], dict[int, list[Op]]] = defaultdict(dict)
-    seen = set()
+    firsts: dict[int, _C.Entry] = {}
     for entry in journal.entries():
-        if entry.kind == "launch" and entry.program.id not in seen:
-            seen.add(entry.program.id)
-            ops = ops_of(entry.program)
-            # Programs of one flush are different layers.
-            forms[tuple((op.line, op.name) for op in ops)].setdefault(entry.window, ops)
+        if entry.kind == "launch":
+            firsts.setdefault(entry.program.id, entry)
+    programs = [(entry, ops_of(entry.program)) for entry in firsts.values()]
+    # Programs of one flush are different layers. Collectives flush often, so then steps count.
+    by_step = any(op.name == "collective" for _, ops in programs for op in ops)
+    steps = sorted(mark.op_number for mark in journal.calls or journal.updates)
+    for entry, ops in programs:
+        occasion = bisect.bisect_left(steps, entry.op_number) if by_step else entry.window
+        forms[tuple((op.line, op.name) for op in ops)].setdefault(occasion, ops)
     causes: dict[str, tuple[str, int]] = {}
-    for by_window in forms.values():
-        first, *later = by_window.values()
+    for by_occasion in forms.values():
+        first, *later = by_occasion.values()
         changed = [(a, b) for ops in later for a, b in zip(first, ops, strict=True) if a != b]
-        if len(by_window) >= _FEWEST_FORMS and changed:
+        if len(by_occasion) >= _FEWEST_FORMS and changed:
             before, after = changed[0]
             cause, count = causes.get(before.line, (_difference(before, after), 0))
             causes[before.line] = cause, count + len(later)
