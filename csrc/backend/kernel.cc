@@ -30,7 +30,7 @@ void move_indices(c10::IValue& indices, c10::Device device) {
   for (size_t i = 0; i < moved.size(); ++i) {
     if (on_cpu(moved.get(i))) moved.set(i, moved.get(i).toTensor().to(device));
   }
-  indices = std::move(moved);
+  indices = moved;
 }
 
 std::span<const graph::ValuePtr> append(Recording& recording, const ops::Lowered& lowered,

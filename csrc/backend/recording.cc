@@ -126,7 +126,7 @@ void Recording::write(const Window& window, graph::ValuePtr value, const ops::La
   // The first piece of an empty storage is written as any other, so that ranks record alike.
   const int64_t written = slot.value ? std::min(slot.value->bytes, slot.bytes) : slot.bytes;
   if (!is_plain_prefix(window) || value->bytes < written || value->bytes > slot.bytes) {
-    return assign(slot, through_view(window, std::move(value)));
+    return assign(slot, through_view(window, value));
   }
   for (const ops::LayoutPtr* known : {&layout, &std::as_const(slot.layout)}) {
     if (*known && matches(window, **known)) return assign(slot, {std::move(value), *known});
@@ -149,7 +149,7 @@ graph::ValuePtr Recording::append_collective(graph::FragmentPtr fragment, graph:
   return recorder().append_collective(std::move(fragment), std::move(operand), std::move(call));
 }
 
-Recording::Laid Recording::through_view(const Window& window, graph::ValuePtr update) {
+Recording::Laid Recording::through_view(const Window& window, const graph::ValuePtr& update) {
   check_in_storage(window);
   const Slot& slot = *window.slot;
   const int64_t item = byte_size(window.dtype), capacity = (slot.bytes + item - 1) / item;

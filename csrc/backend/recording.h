@@ -62,8 +62,8 @@ class Recording {
   void write(const Window& window, graph::ValuePtr value, const ops::LayoutPtr& layout = nullptr);
 
   // The same, but the storage keeps the shape that it has, or if it is empty becomes flat.
-  void write_into(const Window& window, graph::ValuePtr value) {
-    assign(*window.slot, through_view(window, std::move(value)));
+  void write_into(const Window& window, const graph::ValuePtr& value) {
+    assign(*window.slot, through_view(window, value));
   }
 
   std::span<const graph::ValuePtr> append(const ops::Lowered& lowered,
@@ -82,7 +82,7 @@ class Recording {
   };
 
   // Reads the window, or with `update` gives the storage's value after writing to it.
-  Laid through_view(const Window& window, graph::ValuePtr update);
+  Laid through_view(const Window& window, const graph::ValuePtr& update);
   void type_raw_bytes(const Window& window);
   void assign(Slot& slot, Laid laid);
 

@@ -45,9 +45,11 @@ int64_t agreed_width(const Request& request, Communicator& communicator, const T
   numbers[own] = static_cast<int64_t>(balance);
   numbers.push_back(std::ranges::max(sent));
   numbers = communicator.largest(request, input.device(), std::move(numbers));
-  check_as(ErrorKind::kValue, std::accumulate(numbers.begin(), numbers.end() - 1, uint64_t{0}) == 0,
-           request.name, ": some rank expects a size that its peer does not send; this one sends ",
-           sent, " and expects ", expected);
+  uint64_t total = 0;
+  for (size_t peer = 0; peer < sent.size(); ++peer) total += static_cast<uint64_t>(numbers[peer]);
+  check_as(ErrorKind::kValue, total == 0, request.name,
+           ": some rank expects a size that its peer does not send; this one sends ", sent,
+           " and expects ", expected);
   return numbers.back();
 }
 

@@ -9,7 +9,8 @@ namespace torch_pjrt::ops {
 namespace {
 
 // Thrown to leave a lowering early.
-struct Stop {
+struct Stop : std::exception {
+  explicit Stop(LoweredPtr result) : lowered(std::move(result)) {}
   LoweredPtr lowered;
 };
 

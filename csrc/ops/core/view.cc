@@ -87,7 +87,7 @@ struct Box {
 };
 
 template <class Function>
-Scalar of_offset(const Scalar& offset, Function function) {
+Scalar of_offset(const Scalar& offset, const Function& function) {
   return Scalar::combine(Number::kInteger, offset, 0, [=](const Number& x, const Number&) {
     return Number::of(static_cast<int64_t>(function(x.integer)));
   });
