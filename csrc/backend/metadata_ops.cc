@@ -71,7 +71,7 @@ const Tensor& resize(const Tensor& self, IntArrayRef sizes, optional<c10::Memory
   TORCH_CHECK(format != c10::MemoryFormat::Preserve, "resize_: unsupported memory format Preserve");
   if (self.sizes() != sizes) reshape_in_place(self, sizes, {}, self.storage_offset());
   if (format) self.unsafeGetTensorImpl()->empty_tensor_restride(*format);
-  return self;
+  return self;  // NOLINT(bugprone-return-const-ref-from-parameter): the schema asks for it.
 }
 
 Tensor& set_storage(Tensor& self, c10::Storage storage, int64_t offset, IntArrayRef sizes,

@@ -31,7 +31,8 @@ PaddedRunPtr SizeHistory::choose(const Run& run, uint64_t window, bool has_padde
   std::ranges::transform(run, key.begin(), &Fragment::id);
   auto choice = choices_.find(key);
   if (choice == choices_.end()) {
-    if ((remembered_ops_ += run.size()) > kMostRememberedOps) {
+    remembered_ops_ += run.size();
+    if (remembered_ops_ > kMostRememberedOps) {
       // Choices follow from the skeletons, so those are kept unless they are what has grown.
       if (2 * skeletons_.size() > choices_.size()) skeletons_.clear();
       choices_.clear();
