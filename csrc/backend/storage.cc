@@ -62,7 +62,8 @@ int64_t capacity(const Queue& queue) {
 }
 
 void check_fits(int64_t bytes, c10::DeviceIndex device) {
-  const int64_t limit = capacity(queue_of(device));
+  // A dry run holds nothing, so this machine's memory does not bound it.
+  const int64_t limit = context().settings.dry_run ? kMostBytes : capacity(queue_of(device));
   check_as(ErrorKind::kOutOfMemory, bytes >= 0 && bytes <= limit,
            "out of memory: tried to allocate ", bytes, " bytes on tpu:", int{device},
            ", which has ", limit);

@@ -115,6 +115,14 @@ def test_one_rank_of_a_job_too_large_for_this_machine(shell):
     assert "&lt;i&gt;GPU" in page and "<b>big" not in page and page.count("<svg") == 2
 
 
+def test_a_temporary_larger_than_the_chip_and_this_machine_does_not_fit(shell):
+    code = "import torch; x = torch.ones(200_000, 8).cuda(); (x @ x.t()).sort(1)[0].sum().item()"
+    shell.write("huge.py", code)
+    (plan,) = shell.report("plan", "--target=v6e-1", "huge.py", status=1)["targets"]
+    assert not plan["fits"] and not plan["refusals"]
+    assert plan["memory"]["temporaries"] > plan["limit_bytes_per_chip"]
+
+
 def test_serving_and_the_users_files(shell):
     shell.write(
         "serve.py",

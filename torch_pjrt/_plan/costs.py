@@ -98,12 +98,11 @@ def _without_compiler(ops: list[Op], device: Chip, error: str) -> Figures:
     seconds = sum(_alone(op, device) for op in ops)
     if not re.search(r"RESOURCE_EXHAUSTED|HbmOom|memory space hbm|would exceed memory", error):
         return Figures(seconds)
-    stated = re.search(r"(?:HLO temp(?:oraries)?|program) +\(?([\d.]+)([KMGT])", error)
-    if stated:
-        return Figures(
-            seconds, temporary_bytes=int(float(stated[1]) * 1024 ** " KMGT".index(stated[2]))
-        )
-    return Figures(seconds, temporary_bytes=max(op.read_bytes + op.written_bytes for op in ops))
+    if stated := re.search(r"(?:HLO temp(?:oraries)?|program) +\(?([\d.]+)([KMGT])", error):
+        needed = int(float(stated[1]) * 1024 ** " KMGT".index(stated[2]))
+    else:  # With no size given, the plan must still not fit.
+        needed = max(_C.target_memory() + 1, *(op.written_bytes for op in ops))
+    return Figures(seconds, temporary_bytes=needed)
 
 
 def _row_copy_seconds(op: Op, device: Chip) -> float:
