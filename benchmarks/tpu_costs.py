@@ -58,13 +58,14 @@ def measure(contender: str, target: str) -> dict[str, float]:
         launches = [(text, figures_of(text).held_bytes)]
     else:
         launches = torch_launches(contender == "compiled")
+    texts = list({text for text, _ in launches})
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(figures_of, {text for text, _ in launches}))
-    all_figures = [figures_of(text) for text, _ in launches]
+        known = dict(zip(texts, pool.map(figures_of, texts), strict=True))
+    all_figures = [known[text] for text, _ in launches]
     return {
         "seconds": sum(figures.seconds for figures in all_figures),
         "cycles": sum(figures.cycles for figures in all_figures),
-        "bytes": max(live + figures_of(text).temporary_bytes for text, live in launches),
+        "bytes": max(live + known[text].temporary_bytes for text, live in launches),
         "launches": len(launches),
     }
 

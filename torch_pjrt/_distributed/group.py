@@ -1,6 +1,5 @@
 """Adds "tpu_dist" to torch.distributed."""
 
-import functools
 from datetime import timedelta
 from typing import Any
 
@@ -9,16 +8,16 @@ import torch.distributed as dist
 from torch_pjrt import _C, _platform
 from torch_pjrt._device import _state
 from torch_pjrt._distributed import job
+from torch_pjrt._patching import around
 
 NAME = "tpu_dist"
 
 
 def install() -> None:
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["tpu"])
-    configure = dist.BackendConfig.__init__
 
-    @functools.wraps(configure)
-    def configure_both(self: Any, backend: Any) -> None:
+    @around(dist.BackendConfig, "__init__")
+    def _(configure: Any, self: Any, backend: Any) -> None:
         configure(self, backend)
         if _state.is_dry_run():  # Gloo would wait for ranks that do not exist.
             self.device_backend_map = {"cpu": NAME, "tpu": NAME}
@@ -29,8 +28,6 @@ def install() -> None:
         elif (bound := getattr(dist.group.WORLD, "bound_device_id", None)) and bound.type == "tpu":
             self.device_backend_map.pop("cuda", None)
             self.device_backend_map.setdefault("tpu", NAME)
-
-    dist.BackendConfig.__init__ = configure_both  # type: ignore[method-assign]
 
 
 def _create(group: Any, _options: Any) -> _C.ProcessGroup:
