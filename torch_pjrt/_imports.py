@@ -10,37 +10,56 @@ from typing import Any
 
 Action = Callable[[Any], None]
 
+_waiting: dict[str, list[Action]] = {}
+
+
+def _act(name: str) -> None:
+    if name in sys.modules:  # One that failed has been taken out again.
+        for action in _waiting.pop(name, []):
+            action(sys.modules[name])
+
 
 class _Finder(importlib.abc.MetaPathFinder):
     def __init__(self) -> None:
-        self.waiting: dict[str, Action] = {}
+        self._finding: set[str] = set()
 
     def find_spec(self, name: str, *_: Any, **__: Any) -> ModuleSpec | None:
-        action = self.waiting.pop(name, None)
-        if action is None:
+        if name not in _waiting or name in self._finding:
             return None
+        self._finding.add(name)
         try:
             spec = importlib.util.find_spec(name)
         finally:
-            self.waiting[name] = action  # Finding a module does not always lead to importing it.
+            self._finding.remove(name)
         if spec is not None and spec.loader is not None:
             execute = spec.loader.exec_module
 
             def execute_and_act(module: ModuleType) -> None:
                 execute(module)
-                action(module)
+                _act(name)
 
             spec.loader.exec_module = execute_and_act  # type: ignore[method-assign]
         return spec
+
+
+class _Unfinished(ModuleSpec):
+    """The spec of a module that is itself importing torch. Python clears this flag at its end."""
+
+    def __setattr__(self, field: str, value: Any) -> None:
+        super().__setattr__(field, value)
+        if field == "_initializing" and not value:
+            _act(self.name)
 
 
 _finder = _Finder()
 
 
 def when_imported(name: str, action: Action) -> None:
-    if name in sys.modules:
-        action(sys.modules[name])
-        return
-    _finder.waiting[name] = action
+    _waiting.setdefault(name, []).append(action)
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
+    spec: Any = getattr(sys.modules.get(name), "__spec__", None)
+    if getattr(spec, "_initializing", False):
+        spec.__class__ = _Unfinished
+    else:
+        _act(name)

@@ -38,7 +38,7 @@ def register() -> None:
             return
         raise RuntimeError(f"PyTorch has room for one added device, and {taken_by!r} has taken it")
 
-    from torch_pjrt import _C, _compile, _device
+    from torch_pjrt import _C, _adapters, _compile, _device
 
     if not _platform.count_chips():
         # Else libtpu, whoever loads it, keeps calling the cloud metadata address.
@@ -53,6 +53,7 @@ def register() -> None:
         from torch_pjrt._distributed import group
 
         group.install()
+    _adapters.install()
     atexit.register(_shut_down)
 
 
