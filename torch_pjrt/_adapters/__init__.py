@@ -2,26 +2,19 @@
 
 An adapter is a module here with the library's name. It has `VERSIONS`, the releases that it is
 tested with, and `PATCHES`, which maps a module of the library to what is done once it is imported.
+An adapter may be loaded in the middle of its library's import, so it never imports that library.
 """
 
 import functools
 import importlib
 import logging
-from importlib import metadata
 from typing import Any
 
 from torch_pjrt import _environment
 from torch_pjrt._imports import Action, when_imported
 
-LIBRARIES = (
-    "accelerate",
-    "diffusers",
-    "lightning",
-    "peft",
-    "safetensors",
-    "torchao",
-    "transformers",
-)
+LIBRARIES = ("accelerate", "lightning", "peft", "safetensors", "transformers")
+_OTHER_PACKAGES = {"lightning": ("lightning_fabric", "pytorch_lightning")}
 _SWITCH = "TORCH_PJRT_DISABLE_ADAPTERS"
 
 log = logging.getLogger("torch_pjrt")
@@ -29,10 +22,12 @@ log = logging.getLogger("torch_pjrt")
 
 def install() -> None:
     for library in LIBRARIES:
-        when_imported(library, functools.partial(_adapt, library))
+        for package in (library, *_OTHER_PACKAGES.get(library, ())):
+            when_imported(package, functools.partial(_adapt, library))
 
 
-def _is_off(library: str) -> bool:
+@functools.cache
+def _switched_off() -> set[str]:
     names = set(_environment.text(_SWITCH).lower().replace(",", " ").split())
     if unknown := names - {"all", *LIBRARIES}:
         log.warning(
@@ -41,31 +36,34 @@ def _is_off(library: str) -> bool:
             ", ".join(LIBRARIES),
             ", ".join(sorted(unknown)),
         )
-    return bool(names & {"all", library})
+    return set(LIBRARIES) if "all" in names else names
 
 
-def _adapt(library: str, _: Any) -> None:
+def _is_among(version: str, versions: str) -> bool:
+    from packaging.specifiers import SpecifierSet
+    from packaging.version import InvalidVersion
+
+    try:
+        return SpecifierSet(versions).contains(version, prereleases=True)
+    except InvalidVersion:
+        return False
+
+
+def _adapt(library: str, package: Any) -> None:
     from torch_pjrt._device import is_available
 
-    if _is_off(library) or not is_available():
+    version = getattr(package, "__version__", None)  # A script's own module of that name has none.
+    if version is None or library in _switched_off() or not is_available():
         return
-    try:
-        version = metadata.version(library)
-    except metadata.PackageNotFoundError:  # A script's own module of that name.
-        return
-    from packaging.specifiers import SpecifierSet
-
-    try:
-        adapter = importlib.import_module(f"{__name__}.{library}")
-    except ModuleNotFoundError:
-        return
-    if not SpecifierSet(adapter.VERSIONS).contains(version, prereleases=True):
+    adapter = importlib.import_module(f"{__name__}.{library}")
+    if not _is_among(str(version), adapter.VERSIONS):
         log.warning(
             "torch-pjrt: the adapter for %s is tested with %s, and this is %s; %s=%s turns it off",
-            *(library, adapter.VERSIONS, version, _SWITCH, library),
+            *(package.__name__, adapter.VERSIONS, version, _SWITCH, library),
         )
     for module, patch in adapter.PATCHES.items():
-        when_imported(module, functools.partial(_apply, library, patch))
+        if module.partition(".")[0] == package.__name__:
+            when_imported(module, functools.partial(_apply, library, patch))
 
 
 def _apply(library: str, patch: Action, module: Any) -> None:

@@ -17,16 +17,17 @@ def _cuda_only(alternative: str) -> Library:
 
 _KERNELS = _cuda_only("write the kernel in PyTorch, or in JAX or Pallas with torch_pjrt.jax_op")
 _ATTENTION = _cuda_only("use torch.nn.functional.scaled_dot_product_attention")
-_UNTESTED = (
-    "accelerate datasets diffusers einops lightning peft pytorch_lightning safetensors "
-    "sentence_transformers timm torchao torchaudio torchmetrics torchtitan torchvision trl"
-)
+_WORKING = "diffusers sentence_transformers torch torchao"
+_ADAPTED = "accelerate peft safetensors transformers"
+_UNTESTED = "datasets einops timm torchaudio torchmetrics torchtitan torchvision trl"
+_LIGHTNING = Library("adapted", "for FSDP, use ModelParallelStrategy")
 
 KNOWN = {
+    **dict.fromkeys(_WORKING.split(), Library("works")),
+    **dict.fromkeys(_ADAPTED.split(), Library("adapted")),
     **dict.fromkeys(_UNTESTED.split(), Library("untested")),
-    "torch": Library("works"),
+    **dict.fromkeys(("lightning", "lightning_fabric", "pytorch_lightning"), _LIGHTNING),
     "numpy": Library("works", "it runs on the host"),
-    "transformers": Library("works", "models, generate and device_map are tested"),
     "apex": _cuda_only("use torch.amp and torch.optim"),
     "bitsandbytes": _cuda_only("use bfloat16 weights and torch.optim, with FSDP2 for memory"),
     "cupy": _cuda_only("use PyTorch's ops"),

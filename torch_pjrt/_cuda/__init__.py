@@ -1,8 +1,16 @@
 """Makes a script that was written for CUDA use the "tpu" device."""
 
+_is_translating = False
+
 
 def translate() -> None:
+    global _is_translating
     from torch_pjrt._cuda import devices, functions, subsystems, untranslatable
 
     for part in (devices, functions, subsystems, untranslatable):
         part.install()
+    _is_translating = True
+
+
+def is_translating() -> bool:
+    return _is_translating

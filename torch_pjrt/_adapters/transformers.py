@@ -1,0 +1,110 @@
+"""transformers knows "tpu", but leaves it out of checkpoints, pipelines and offloading."""
+
+import functools
+import inspect
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torch_pjrt import _device, _environment
+from torch_pjrt._adapters._names import everywhere
+from torch_pjrt._patching import around
+
+VERSIONS = ">=5.27,<5.28"
+
+
+def _random_state_file(trainer: Any, folder: str | None) -> Path | None:
+    arguments = trainer.args
+    if folder is None or arguments.device.type != "tpu":
+        return None
+    rank = f"_{arguments.process_index}" if arguments.world_size > 1 else ""
+    file = Path(folder, f"rng_state{rank}.pth")
+    return file if file.is_file() else None
+
+
+def _checkpoint_random_state(module: Any) -> None:
+    def read(file: Path) -> dict[str, Any]:
+        with module.safe_globals():
+            return torch.load(file, weights_only=True)
+
+    @around(module.Trainer, "_save_rng_state")
+    def _(original: Any, trainer: Any, output_dir: str) -> None:
+        original(trainer, output_dir)
+        if file := _random_state_file(trainer, output_dir):
+            torch.save({**read(file), "tpu": _device.get_rng_state_all()}, file)
+
+    @around(module.Trainer, "_load_rng_state")
+    def _(original: Any, trainer: Any, checkpoint: str | None) -> None:
+        original(trainer, checkpoint)
+        if file := _random_state_file(trainer, checkpoint):
+            _device.set_rng_state_all(read(file).get("tpu", [])[: _device.device_count()])
+
+
+def _heed_requests_for_the_cpu(training_args: Any) -> None:
+    """`accelerate launch --cpu` asks by a variable, which the choice of a device overlooks."""
+
+    @around(training_args, "is_torch_tpu_available")
+    def _(original: Any, *args: Any, **kwargs: Any) -> bool:
+        named = _environment.text("ACCELERATE_TORCH_DEVICE").startswith("cpu")
+        asked = training_args.strtobool(_environment.text("ACCELERATE_USE_CPU", "false"))
+        return not (named or asked) and original(*args, **kwargs)
+
+
+def _place_pipelines(module: Any) -> None:
+    signature = inspect.signature(module.Pipeline.__init__)
+
+    @around(module.Pipeline, "__init__")
+    def _(original: Any, pipeline: Any, *args: Any, **kwargs: Any) -> None:
+        bound = signature.bind(pipeline, *args, **kwargs)
+        model, device = bound.arguments["model"], bound.arguments.get("device")
+        places = getattr(model, "hf_device_map", None)
+        if device is None and places is None:
+            is_placed = model.device.type == "tpu"
+            device = model.device if is_placed else _device.current_device()
+        if isinstance(device, int) and device >= 0:
+            device = torch.device("tpu", device)
+        bound.arguments["device"] = device
+        original(*bound.args, **bound.kwargs)
+        if places and isinstance(first := next(iter(places.values())), int):
+            pipeline.device = torch.device("tpu", first)
+
+
+def _admit_flex_attention(import_utils: Any) -> None:
+    """It is refused wherever the device exists, even for a model on the CPU."""
+
+    @everywhere(import_utils, "is_torch_flex_attn_available")
+    def _(_original: Any) -> bool:
+        return True
+
+
+def _offload_without_cuda_streams(cache_utils: Any) -> None:
+    original = cache_utils.Cache.update
+
+    # Not by `around`: Dynamo traces this, and counts recompiles for each code object.
+    @functools.wraps(original)
+    def update(
+        self: Any, key_states: Any, value_states: Any, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        if not self.offloading or key_states.device.type != "tpu":
+            return original(self, key_states, value_states, layer_idx, *args, **kwargs)
+        if layer_idx < len(self.layers):
+            self.layers[layer_idx].prefetch()  # Streams do not overlap, so no earlier than needed.
+        self.offloading = False
+        try:
+            states = original(self, key_states, value_states, layer_idx, *args, **kwargs)
+        finally:
+            self.offloading = True
+        self.offload(layer_idx, self.only_non_sliding)
+        return states
+
+    cache_utils.Cache.update = update
+
+
+PATCHES = {
+    "transformers.utils.import_utils": _admit_flex_attention,
+    "transformers.cache_utils": _offload_without_cuda_streams,
+    "transformers.pipelines.base": _place_pipelines,
+    "transformers.trainer": _checkpoint_random_state,
+    "transformers.training_args": _heed_requests_for_the_cpu,
+}
