@@ -13,7 +13,7 @@ from typing import Any
 from torch_pjrt import _environment
 from torch_pjrt._imports import Action, when_imported
 
-LIBRARIES = ("accelerate", "lightning", "peft", "safetensors", "transformers")
+LIBRARIES = ("accelerate", "lightning", "peft", "safetensors", "torchao", "transformers")
 _OTHER_PACKAGES = {"lightning": ("lightning_fabric", "pytorch_lightning")}
 _SWITCH = "TORCH_PJRT_DISABLE_ADAPTERS"
 
