@@ -1,0 +1,50 @@
+"""torchao takes every device but the CPU for a GPU, and asks CUDA what the hardware can do."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torch_pjrt._patching import around
+
+VERSIONS = "~=0.18.0"
+
+
+def _allow_float8_activations(quant_api: Any) -> None:
+    # The check is of the machine, not of the weight, which may be quantised before it is moved.
+    # Each configuration has already checked its granularities.
+    quant_api._check_hardware_support = lambda granularities: None
+
+
+def _multiply_int8_on_the_device(intmm: Any) -> None:
+    # torchao reads each input for its repr, and multiplies sizes unfit for cuBLAS on the CPU.
+    @around(intmm, "safe_int_mm")
+    def _(original: Callable[..., Any], input: torch.Tensor, mat2: torch.Tensor) -> Any:
+        return torch._int_mm(input, mat2) if input.device.type == "tpu" else original(input, mat2)
+
+
+def _multiply_blocks_without_triton(float8_tensor: Any) -> None:
+    @around(float8_tensor, "blockwise_fp8_gemm")
+    def _(
+        original: Callable[..., Any],
+        a: torch.Tensor,
+        a_s: torch.Tensor,
+        b: torch.Tensor,
+        b_s: torch.Tensor,
+        block_size: int = 128,
+    ) -> Any:
+        if a.device.type != "tpu":
+            return original(a, a_s, b, b_s, block_size)
+        # The scales change along the summed dimension, so they go in before the product.
+        rows = a.float().unflatten(1, (-1, block_size)) * a_s.reshape(len(a), -1, 1)
+        tiles = b.float().reshape(len(b_s), block_size, -1, block_size) * b_s[:, None, :, None]
+        return rows.reshape(a.shape).bfloat16() @ tiles.reshape(b.shape).bfloat16().T
+
+
+PATCHES = {
+    "torchao.quantization.quant_api": _allow_float8_activations,
+    "torchao.kernel.intmm": _multiply_int8_on_the_device,
+    "torchao.quantization.quantize_.workflows.float8.float8_tensor": (
+        _multiply_blocks_without_triton
+    ),
+}
