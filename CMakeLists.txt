@@ -53,6 +53,8 @@ target_compile_options(lowerings PRIVATE -O0)
 add_layer(backend backend/*.cc)
 target_include_directories(backend SYSTEM PUBLIC "${TORCH_ROOT}/include")
 target_compile_definitions(backend PRIVATE AT_PER_OPERATOR_HEADERS)  # Far fewer headers to read.
+set_source_files_properties(csrc/backend/profiler.cc PROPERTIES COMPILE_DEFINITIONS
+                            "FMT_HEADER_ONLY;KINETO_NAMESPACE=libkineto")
 # It only strings other ops together, and c10d's headers are slow to optimise.
 add_layer(distributed distributed/*.cc)
 target_link_libraries(distributed PRIVATE backend)

@@ -65,6 +65,10 @@ def wants_chips() -> bool:
     return _chosen() == "tpu" and count_chips() > 0
 
 
+def is_accelerator() -> bool:
+    return _chosen() != "cpu"
+
+
 def spans_processes() -> bool:
     """Whether the plugin can run a collective across a job's ranks."""
     return _chosen() in ("tpu", "cuda")

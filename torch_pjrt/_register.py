@@ -38,7 +38,7 @@ def register() -> None:
             return
         raise RuntimeError(f"PyTorch has room for one added device, and {taken_by!r} has taken it")
 
-    from torch_pjrt import _C, _adapters, _compile, _device
+    from torch_pjrt import _C, _adapters, _compile, _device, _profiling
 
     if not _platform.count_chips():
         # Else libtpu, whoever loads it, keeps calling the cloud metadata address.
@@ -49,6 +49,7 @@ def register() -> None:
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     torch.set_autocast_dtype("tpu", torch.bfloat16)
     _compile.install()
+    _profiling.install()
     if torch.distributed.is_available():
         from torch_pjrt._distributed import group
 

@@ -5,6 +5,7 @@
 #include <pthread.h>
 
 #include "backend/dtypes.h"
+#include "graph/program_log.h"
 
 namespace torch_pjrt::backend {
 namespace {
@@ -46,16 +47,33 @@ void Queue::flush() {
 
 void Queue::synchronize() {
   flush();
+  tell_news();
   device.synchronize();
+}
+
+ops::Environment environment_for(runtime::Family family, bool checks_tpu) {
+  return {family, checks_tpu, default_dtype, float32_precision};
 }
 
 Context::Context(runtime::Settings chosen)
     : settings(std::move(chosen)),
       platform(settings),
       compiler(platform, settings),
-      signatures({platform.family, !settings.targets.empty(), default_dtype, float32_precision}) {
+      signatures(environment_for(platform.family, !settings.targets.empty())) {
   for (int i = 0; i < settings.device_count; ++i)
     queues.emplace_back(settings, platform, compiler, i);
+}
+
+void tell_news() {
+  static graph::ProgramLog& log = graph::ProgramLog::instance();
+  if (!log.has_news()) return;
+  for (const graph::ProgramLog::News& news : log.take_news()) {
+    if (!news.is_warning) {
+      python_hooks.log(news.text);
+    } else if (!context().settings.journal) {  // Its tool reports them.
+      TORCH_WARN(news.text);
+    }
+  }
 }
 
 void set_devices(int count, c10::DeviceIndex first_current) {

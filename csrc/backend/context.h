@@ -28,6 +28,8 @@ struct Queue {
   graph::Recorder recorder;
 };
 
+ops::Environment environment_for(runtime::Family family, bool checks_tpu);
+
 // Never destroyed: tensors and the plugin's threads outlive static destructors.
 struct Context {
   explicit Context(runtime::Settings chosen);
@@ -39,12 +41,16 @@ struct Context {
   std::deque<Queue> queues;
 };
 
-// What only Python can do. Both take its lock.
+// What only Python can do. Each takes its lock.
 struct PythonHooks {
   void (*open)();
   graph::CallSite (*call_site)();
+  void (*log)(const std::string&);
 };
 inline PythonHooks python_hooks;
+
+// Logs the programs that are new, and warns of a loop that keeps compiling. No lock may be held.
+void tell_news();
 
 // The autograd engine asks for the count before any plugin is open.
 void set_devices(int count, c10::DeviceIndex first_current);

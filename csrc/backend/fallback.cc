@@ -50,6 +50,7 @@ void note_fallback(const std::string& op, const std::string& why) {
   std::unique_lock lock(counts().mutex);
   const bool is_first = counts().by_op[op]++ == 0;
   lock.unlock();
+  python_hooks.log(str(op, " runs on the CPU, because ", why));
   if (is_first) {
     TORCH_WARN(op, " runs on the CPU, because ", why,
                ". Each call waits for the device and copies its tensors both ways. "

@@ -46,8 +46,8 @@ graph::CallSite prepare(const ops::Lowered& lowered, Arguments& arguments) {
   if (lowered.is_random && !std::exchange(arguments.has_drawn, true)) {
     draw_into(arguments.numbers, arguments.generator, arguments.device);
   }
-  // Finding the line takes Python's lock, so only ops that can fail later pay for it.
-  const bool is_wanted = !lowered.fragment->checks.empty() || context().settings.journal;
+  const bool is_wanted = !lowered.fragment->checks.empty() || graph::wants_lines() ||
+                         runtime::tracer.is_on() || context().settings.journal;
   return is_wanted ? python_hooks.call_site() : graph::kUnknownSite;
 }
 
@@ -90,6 +90,7 @@ void Kernel::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*key
     if (refusal) return fall_back(op, stack, *refusal);
     stack->resize(base);
     for (c10::IValue& value : returns) stack->push_back(std::move(value));
+    tell_news();
   });
 }
 
@@ -231,9 +232,10 @@ void Kernel::describe(Values values, Arguments& arguments, ops::Call* call) cons
 
 ops::LoweredPtr Kernel::find_or_lower(Values values, const Arguments& arguments, const Key& key,
                                       std::span<const int64_t> reads) const {
-  ops::Signatures& signatures = context().signatures;
+  ops::Signatures& signatures = current_signatures();
   if (ops::LoweredPtr lowered = signatures.find(key, arguments.numbers, reads)) return lowered;
 
+  graph::want_lines(1);
   ops::Call call{name_, overload_, in_place_, {}, {}};
   call.library = library_;
   Key unused;

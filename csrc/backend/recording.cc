@@ -107,7 +107,9 @@ Recording::Observer::Observer() : outer_(std::exchange(observer, this)) {}
 
 Recording::Observer::~Observer() { observer = outer_; }
 
-Recording::Recording(Queue& queue, graph::Phase phase) : queue_(queue), lock_(queue.mutex) {
+Recording::Recording(Queue& queue, graph::Phase phase)
+    : recorder_(observer != nullptr ? observer->recorder(queue) : queue.recorder),
+      lock_(queue.mutex) {
   if (observer != nullptr) {
     observer->begin_op(queue);
   } else {
@@ -165,7 +167,7 @@ Recording::Laid Recording::through_view(const Window& window, const graph::Value
   }
 
   const std::array numbers{ops::Number::of(window.offset)};
-  ops::Signatures& signatures = context().signatures;
+  ops::Signatures& signatures = current_signatures();
   ops::LoweredPtr lowered = signatures.find(key, numbers);
   if (!lowered) {
     lowered = signatures.lower(key, update ? ops::write_view : ops::read_view,
@@ -206,6 +208,10 @@ void Recording::assign(Slot& slot, Laid laid) {
   slot.layout = std::move(laid.layout);
 }
 
+ops::Signatures& current_signatures() {
+  return observer != nullptr ? observer->signatures() : context().signatures;
+}
+
 void download(Queue& queue, const graph::ValuePtr& value, void* destination) {
   using Entry = graph::Journal::Entry;
   if (observer != nullptr) observer->interrupted();
@@ -229,6 +235,7 @@ void download(Queue& queue, const graph::ValuePtr& value, void* destination) {
   const runtime::CellPtr cell = real->cell;
   const graph::PaddingPtr padding = real->padding;
   lock.unlock();
+  tell_news();
   if (!padding) return device.download(*cell, destination, value->bytes);
   std::vector<std::byte> whole(padding->padded.bytes());
   device.download(*cell, whole.data(), whole.size());

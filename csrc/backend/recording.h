@@ -43,6 +43,8 @@ class Recording {
     Observer(const Observer&) = delete;
     Observer& operator=(const Observer&) = delete;
 
+    virtual graph::Recorder& recorder(Queue& queue) { return queue.recorder; }
+    virtual ops::Signatures& signatures() { return context().signatures; }
     virtual void begin_op(Queue& queue) = 0;
     virtual void appended(const ops::Lowered& lowered, ops::Numbers numbers,
                           const graph::Node& node) = 0;
@@ -73,7 +75,7 @@ class Recording {
   graph::ValuePtr append_collective(graph::FragmentPtr fragment, graph::ValuePtr operand,
                                     runtime::GroupCallPtr call);
 
-  graph::Recorder& recorder() { return queue_.recorder; }
+  graph::Recorder& recorder() { return recorder_; }
 
  private:
   struct Laid {
@@ -86,9 +88,12 @@ class Recording {
   void type_raw_bytes(const Window& window);
   void assign(Slot& slot, Laid laid);
 
-  Queue& queue_;
+  graph::Recorder& recorder_;
   std::scoped_lock<std::mutex> lock_;
 };
+
+// Those of the process, unless an observer has its own.
+ops::Signatures& current_signatures();
 
 // Starts pending work, and copies a value of the queue's to the host in row-major order.
 void download(Queue& queue, const graph::ValuePtr& value, void* destination);

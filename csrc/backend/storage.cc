@@ -52,9 +52,18 @@ Slots& slots() {
   return all;
 }
 
+void tell_profiler(Slot& slot, int64_t bytes) {
+  if (!runtime::tracer.is_on()) return;
+  const int64_t total = queue_of(slot.device).device.memory().stats().bytes.current;
+  c10::reportMemoryUsageToProfiler(&slot, bytes, total, total, {kDeviceType, slot.device});
+}
+
 void release(void* slot) {
   // After a fork, the plugin's locks may be held by threads that no longer exist.
-  if (!is_in_bad_fork()) slots().give_back(*static_cast<Slot*>(slot));
+  if (is_in_bad_fork()) return;
+  Slot& own = *static_cast<Slot*>(slot);
+  tell_profiler(own, -own.bytes);
+  slots().give_back(own);
 }
 
 int64_t capacity(const Queue& queue) {
@@ -74,6 +83,7 @@ c10::DataPtr allocate_on(int64_t bytes, c10::DeviceIndex device) {
   Slot& slot = slots().take();
   slot.bytes = bytes;
   slot.device = device;
+  tell_profiler(slot, bytes);
   const uintptr_t address = kAddressTag | (uintptr_t{slot.number} << kOffsetBits);
   // NOLINTNEXTLINE(performance-no-int-to-ptr): it is never followed.
   return {reinterpret_cast<void*>(address), &slot, release, {kDeviceType, device}};

@@ -1,6 +1,7 @@
 // The one exception type of the layers that do not know PyTorch.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <sstream>
 #include <stdexcept>
@@ -19,7 +20,13 @@ enum class ErrorKind : uint8_t {
   kLinAlg,
   kOutOfMemory,
   kDistributed,
+  kInterrupted,
 };
+
+// Exported programs store these, so they never change.
+constexpr std::array kErrorNames{"runtime",       "value",           "index",
+                                 "type",          "not implemented", "linalg",
+                                 "out of memory", "distributed",     "interrupted"};
 
 class Error : public std::runtime_error {
  public:

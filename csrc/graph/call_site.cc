@@ -1,5 +1,6 @@
 #include "graph/call_site.h"
 
+#include <atomic>
 #include <mutex>
 #include <unordered_map>
 #include <vector>
@@ -18,7 +19,19 @@ Sites& sites() {
   return all;
 }
 
+std::atomic<int> flushes_with_lines{1};
+
 }  // namespace
+
+void want_lines(int flushes) {
+  if (flushes_with_lines < flushes) flushes_with_lines = flushes;
+}
+
+void count_flush() {
+  if (wants_lines()) --flushes_with_lines;
+}
+
+bool wants_lines() { return flushes_with_lines.load(std::memory_order_relaxed) > 0; }
 
 CallSite intern_site(const std::string& file_and_line) {
   Sites& all = sites();

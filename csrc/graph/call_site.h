@@ -12,4 +12,10 @@ constexpr CallSite kUnknownSite = 0;
 CallSite intern_site(const std::string& file_and_line);
 std::string site_name(CallSite site);
 
+// Finding an op's line takes Python's lock, so it is done only while new programs are likely: for
+// some flushes after each sign of one.
+void want_lines(int flushes);
+void count_flush();
+bool wants_lines();
+
 }  // namespace torch_pjrt::graph

@@ -21,19 +21,9 @@ void Journal::note_launch(const ProgramText& source, std::span<const Node> nodes
   const Pause pause;
   Key key = source.key();
   const uint64_t id = KeyHash()(key);
-  // Views and plain copies have no line of their own, and take their op's or the one before.
-  std::vector<CallSite> sites(source.fragments.size());
-  for (size_t begin = 0, end = 0; begin < nodes.size(); begin = end) {
-    CallSite site = kUnknownSite;
-    for (; end < nodes.size() && nodes[end].op_number == nodes[begin].op_number; ++end) {
-      site = std::max(site, nodes[end].site);
-    }
-    if (site != kUnknownSite) last_site_ = site;
-    std::ranges::fill(std::span(sites).subspan(begin, end - begin), last_site_);
-  }
-  key.insert(key.end(), sites.begin(), sites.end());
+  key.insert(key.end(), source.sites.begin(), source.sites.end());
   std::shared_ptr<Use>& use = uses_[std::move(key)];
-  if (!use) use = std::make_shared<Use>(source, id, std::move(sites));
+  if (!use) use = std::make_shared<Use>(source, id);
   if (!nodes.empty()) last_launched_ = nodes[nodes.size() / 2].op_number;
   entries_.push_back({Entry::kLaunch, last_launched_, now(), {}, {}, use, live_bytes, window});
 }

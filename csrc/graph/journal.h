@@ -15,8 +15,7 @@ class Journal {
   // A program, as launched from one set of lines.
   struct Use {
     ProgramText source;
-    uint64_t id;                  // Of the program alone.
-    std::vector<CallSite> sites;  // For each fragment.
+    uint64_t id;  // Of the program alone.
   };
 
   struct Entry {
@@ -55,7 +54,6 @@ class Journal {
   std::unordered_map<Key, std::shared_ptr<Use>, KeyHash> uses_;
   std::vector<Entry> entries_;
   uint64_t last_launched_ = 0;
-  CallSite last_site_ = kUnknownSite;
 };
 
 }  // namespace torch_pjrt::graph

@@ -24,6 +24,7 @@ struct Node {
   std::vector<ValuePtr> values;
   std::vector<uint64_t> operands;  // Bit patterns.
   CallSite site = kUnknownSite;
+  uint32_t profiled_op = 0;
   // An op's nodes (reading its views, itself, writing back) are never cut apart.
   uint64_t op_number = 0;
   runtime::GroupCallPtr collective = nullptr;

@@ -84,6 +84,7 @@ class Splitter {
 
     for (size_t n = begin; n < end; ++n) {
       const Fragment& fragment = *text.fragments.emplace_back(whole_.fragments[n]);
+      text.sites.push_back(whole_.sites[n]);
       for (const hlo::Type& type : fragment.inputs) {
         const int32_t id = whole_.inputs[next_input_++];
         if (id < first_result && parameters.try_emplace(id, ~std::ssize(parameters)).second) {

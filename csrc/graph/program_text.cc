@@ -6,6 +6,7 @@
 #include <numeric>
 #include <set>
 
+#include "graph/callees.h"
 #include "stablehlo/elementwise.h"
 #include "stablehlo/padding.h"
 #include "stablehlo/shape.h"
@@ -51,11 +52,6 @@ class Unpacker {
   int64_t next_double_ = 0;
 };
 
-const std::string& body(const Fragment& fragment, runtime::Flavor flavor) {
-  const bool differs = flavor == runtime::Flavor::kTarget && !fragment.target_text.empty();
-  return differs ? fragment.target_text : fragment.text;
-}
-
 }  // namespace
 
 void pack_operand(DType dtype, uint64_t bits, std::vector<uint32_t>& words,
@@ -82,18 +78,17 @@ std::vector<int> ProgramText::devices() const {
   return first == fragments.end() ? std::vector<int>() : (*first)->devices;
 }
 
-std::string ProgramText::text(runtime::Flavor flavor) const {
+std::string ProgramText::print(runtime::Flavor flavor, bool annotates) const {
   hlo::Function main;
   Unpacker operands(main, *this);
   Values shared;
   for (DType dtype : shared_operands) shared.push_back(operands.next(dtype));
-  Values parameters, results, flags;
-  std::map<std::string_view, size_t> numbers;
-  std::set<std::string_view> defined;
-  std::string functions;
+  Values parameters, results;
+  Callees callees(flavor);
 
   auto input = inputs.begin(), use = shared_uses.begin();
-  for (const FragmentPtr& fragment : fragments) {
+  for (size_t n = 0; n < fragments.size(); ++n) {
+    const FragmentPtr& fragment = fragments[n];
     Values arguments;
     for (const hlo::Type& type : fragment->inputs) {
       const int32_t source = *input++;
@@ -107,20 +102,10 @@ std::string ProgramText::text(runtime::Flavor flavor) const {
     for (size_t i = 0; i < fragment->shared_operands.size(); ++i)
       arguments.push_back(shared[*use++]);
 
-    const auto [entry, is_new] = numbers.try_emplace(body(*fragment, flavor), numbers.size());
-    const std::string name = "@f" + std::to_string(entry->second);
-    if (is_new) functions.append("func.func private ").append(name).append(entry->first);
-    for (const auto& [callee, text] : fragment->definitions) {
-      // The other flavor's may hold ops that this compiler refuses.
-      const bool is_called = entry->first.find(callee) != std::string_view::npos;
-      if (is_called && defined.insert(callee).second) functions += text;
-    }
-    std::vector<hlo::Type> types = fragment->results;
-    types.resize(types.size() + fragment->checks.size(), {hlo::kI64, {2}});
-    const Values made = main.emit("func.call", arguments, types, "callee = " + name);
-    const auto first_flag = made.begin() + std::ssize(fragment->results);
-    results.insert(results.end(), made.begin(), first_flag);
-    flags.insert(flags.end(), first_flag, made.end());
+    std::optional<CallSite> site;
+    if (annotates) site = sites.empty() ? kUnknownSite : sites[n];
+    const Values made = callees.call(*fragment, arguments, site);
+    results.insert(results.end(), made.begin(), made.end());
   }
   operands.add_parameters(parameters);
 
@@ -130,9 +115,7 @@ std::string ProgramText::text(runtime::Flavor flavor) const {
     returned.push_back(results[outputs[i]]);
     if (donors[i] < 0) attributes[~donors[i]] = str("tf.aliasing_output = ", i, " : i32");
   }
-  if (!flags.empty()) returned.push_back(concatenate(flags, 0));
-  return "module @torch_pjrt {\n" + functions + "func.func public @main" +
-         main.text(parameters, returned, attributes) + "}\n";
+  return callees.module(annotates ? story->name : "torch_pjrt", parameters, returned, attributes);
 }
 
 std::vector<runtime::Source::Part> ProgramText::parts(runtime::Flavor flavor) const {

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "base/key.h"
+#include "graph/call_site.h"
 #include "graph/fragment.h"
 #include "runtime/compiler.h"
 
@@ -12,7 +13,8 @@ namespace torch_pjrt::graph {
 // Results are numbered from 0 in the order that they are made, and parameters -1, -2, ... in the
 // order of first use.
 struct ProgramText final : runtime::Source {
-  std::string text(runtime::Flavor flavor) const override;
+  std::string text(runtime::Flavor flavor) const override { return print(flavor, false); }
+  std::string annotated_text(runtime::Flavor flavor) const override { return print(flavor, true); }
   std::vector<Part> parts(runtime::Flavor flavor) const override;
   int64_t op_count() const override { return std::ssize(fragments); }
   std::vector<int> devices() const override;
@@ -28,6 +30,14 @@ struct ProgramText final : runtime::Source {
   std::map<int32_t, hlo::Type> misfits;
   std::vector<hlo::DType> shared_operands;  // They come before the fragments' own.
   std::vector<int32_t> shared_uses;         // Of each fragment in turn.
+
+  // These are outside the key.
+  std::vector<CallSite> sites;  // For each fragment, or none.
+  uint64_t window = 0;          // The flush that it comes from.
+  bool is_padded = false;
+
+ private:
+  std::string print(runtime::Flavor flavor, bool annotates) const;
 };
 
 // Operands travel in one transfer of 32-bit words. float64 ones need a second: a TPU stores them

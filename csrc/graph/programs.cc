@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "graph/launch_span.h"
 #include "graph/pieces.h"
 #include "graph/small_values.h"
 #include "stablehlo/padding.h"
@@ -102,6 +103,8 @@ void Programs::start(std::span<const Node> nodes, const Wiring& wiring, uint64_t
                      runtime::Launch launch) {
   ProgramText source;
   source.inputs = wiring.inputs;
+  source.sites = sites_of(nodes);
+  source.window = window;
   source.fragments.reserve(nodes.size());
   for (const Node& node : nodes) source.fragments.push_back(node.fragment);
   const bool has_padded_inputs = std::ranges::any_of(
@@ -109,6 +112,7 @@ void Programs::start(std::span<const Node> nodes, const Wiring& wiring, uint64_t
   const PaddedRunPtr padded =
       pads_ ? history_.choose(source.fragments, window, has_padded_inputs) : nullptr;
   if (padded) {
+    source.is_padded = true;
     source.fragments = padded->fragments;
     source.shared_operands = padded->dtypes;
     source.shared_uses = padded->uses;
@@ -154,8 +158,24 @@ void Programs::start(std::span<const Node> nodes, const Wiring& wiring, uint64_t
   if (listeners_.journal != nullptr) {
     listeners_.journal->note_launch(source, nodes, launch.live_bytes, window);
   }
+  if (runtime::tracer.is_on()) launch.span = span_of(nodes, source.sites);
   set_program(launch, std::move(source), cache_, false);
   launcher_.launch(std::move(launch));
+}
+
+// Views and plain copies have no line of their own, and take their op's or the one before.
+std::vector<CallSite> Programs::sites_of(std::span<const Node> nodes) {
+  if (listeners_.journal == nullptr && !wants_lines()) last_site_ = kUnknownSite;
+  std::vector<CallSite> sites(nodes.size());
+  for (size_t begin = 0, end = 0; begin < nodes.size(); begin = end) {
+    CallSite site = kUnknownSite;
+    for (; end < nodes.size() && nodes[end].op_number == nodes[begin].op_number; ++end) {
+      site = std::max(site, nodes[end].site);
+    }
+    if (site != kUnknownSite) last_site_ = site;
+    std::ranges::fill(std::span(sites).subspan(begin, end - begin), last_site_);
+  }
+  return sites;
 }
 
 // Only removing padding changes the value, so a weight that was padded by mistake is mended.
@@ -184,6 +204,7 @@ runtime::CellPtr Programs::refit(runtime::CellPtr cell, const hlo::Type& from,
   source.fragments = {
       simple_fragment("padding", {from}, [&](const hlo::Values& x) { return fit(x[0], to.dims); })};
   source.inputs = {~0};
+  source.sites = {kUnknownSite};
   source.outputs = source.donors = {0};
 
   runtime::Launch launch;

@@ -28,6 +28,7 @@ class Programs {
 
   void start(std::span<const Node> nodes, const Wiring& wiring, uint64_t window,
              runtime::Launch launch);
+  std::vector<CallSite> sites_of(std::span<const Node> nodes);
   runtime::CellPtr supply(Value& value, const hlo::Type& logical, const hlo::Type& wanted);
   runtime::CellPtr refit(runtime::CellPtr cell, const hlo::Type& from, const hlo::Type& to);
 
@@ -36,6 +37,7 @@ class Programs {
   const Listeners listeners_;
   SizeHistory history_;
   ProgramCache cache_;
+  CallSite last_site_ = kUnknownSite;
 };
 
 }  // namespace torch_pjrt::graph

@@ -42,7 +42,8 @@ const Node& Recorder::append(FragmentPtr fragment, std::vector<ValuePtr> inputs,
                              std::vector<uint64_t> operands, CallSite site) {
   if (nodes_.empty() || nodes_.back().op_number != op_number_) ++pending_ops_;
   for (const hlo::Type& type : fragment->results) inputs.push_back(std::make_shared<Value>(type));
-  nodes_.push_back({std::move(fragment), std::move(inputs), std::move(operands), site, op_number_});
+  nodes_.push_back({std::move(fragment), std::move(inputs), std::move(operands), site,
+                    runtime::tracer.is_on() ? runtime::Tracer::current_op : 0, op_number_});
   return nodes_.back();
 }
 
@@ -102,7 +103,9 @@ void Recorder::start(bool more_follow) {
   }
   nodes_.erase(nodes_.begin(), nodes_.begin() + starts[done]);
   pending_ops_ = ops - done;
-  if (!more_follow) ++window_;
+  if (more_follow) return;
+  ++window_;
+  count_flush();
 }
 
 // A program spans the devices of one group, so it ends where another's collective comes.

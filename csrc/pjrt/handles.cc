@@ -46,24 +46,31 @@ bool Event::is_ready() const {
   return args.is_ready;
 }
 
-bool Event::wait_for(std::chrono::milliseconds timeout) const {
-  if (is_ready()) return true;
+void Event::on_ready(std::function<void()> then) const {
+  if (!*this) return then();
   struct Waiter {
     const Plugin& plugin;
-    std::promise<void> ready;
+    std::function<void()> then;
   };
-  auto* waiter = new Waiter{plugin(), {}};
-  const std::future<void> ready = waiter->ready.get_future();
+  auto waiter = std::make_unique<Waiter>(plugin(), std::move(then));
   Args<PJRT_Event_OnReady_Args> args;
   args.event = get();
-  args.user_arg = waiter;
+  args.user_arg = waiter.get();
   args.callback = [](PJRT_Error* error, void* given) {
     const std::unique_ptr<Waiter> owned(static_cast<Waiter*>(given));
     owned->plugin.discard(error);
-    owned->ready.set_value();
+    owned->then();
   };
   plugin().call(&PJRT_Api::PJRT_Event_OnReady, args);
-  return ready.wait_for(timeout) == std::future_status::ready;
+  std::ignore = waiter.release();  // It is the callback's now.
+}
+
+bool Event::wait_for(std::chrono::milliseconds timeout) const {
+  if (is_ready()) return true;
+  const auto ready = std::make_shared<std::promise<void>>();
+  const std::future<void> future = ready->get_future();
+  on_ready([ready] { ready->set_value(); });
+  return future.wait_for(timeout) == std::future_status::ready;
 }
 
 Buffer Buffer::copy_to(PJRT_Device* device) const {

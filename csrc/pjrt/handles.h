@@ -1,6 +1,7 @@
 // One owning type for each PJRT handle.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <span>
 #include <string_view>
@@ -20,6 +21,8 @@ class Event : public TORCH_PJRT_OWNED(Event, event) {
   // Raises the error of the work that it stands for. An empty event is done.
   void wait() const;
   bool is_ready() const;
+  // `then` runs on any thread once it is ready, with an error or without.
+  void on_ready(std::function<void()> then) const;
   // Whether it became ready in time, with an error or without.
   bool wait_for(std::chrono::milliseconds timeout) const;
 };

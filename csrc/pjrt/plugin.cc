@@ -60,6 +60,12 @@ const Plugin& Plugin::load(const std::string& path) {
   return loaded.emplace(library, plugin).first->second;
 }
 
+const PJRT_Extension_Base* Plugin::extension(PJRT_Extension_Type type) const {
+  const PJRT_Extension_Base* next = api_->extension_start;
+  while (next != nullptr && next->type != type) next = next->next;
+  return next;
+}
+
 void Plugin::discard(PJRT_Error* error) const {
   Args<PJRT_Error_Destroy_Args> destroy;
   destroy.error = error;

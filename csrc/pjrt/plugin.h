@@ -47,6 +47,9 @@ class Plugin {
     return end <= reinterpret_cast<const char*>(api_) + api_->struct_size && api_->*entry;
   }
 
+  // Null if it has none of that type.
+  const PJRT_Extension_Base* extension(PJRT_Extension_Type type) const;
+
   // It may be null.
   void discard(PJRT_Error* error) const;
 
@@ -67,8 +70,6 @@ class Owned {
 
   Handle* get() const { return handle_.get(); }
   explicit operator bool() const { return handle_ != nullptr; }
-
- protected:
   const Plugin& plugin() const { return *handle_.get_deleter().plugin; }
 
  private:

@@ -6,11 +6,14 @@
 
 namespace torch_pjrt {
 
+void bind_diagnostics(pybind11::module_& module);
+void bind_exporting(pybind11::module_& module);
 void bind_distributed(pybind11::module_& module);
 void bind_graphs(pybind11::module_& module);
 void bind_journal(pybind11::module_& module);
 void bind_kernels(pybind11::module_& module);
 
 graph::CallSite user_line();
+void log_in_python(const std::string& text);
 
 }  // namespace torch_pjrt

@@ -18,7 +18,7 @@ auto ops_of(const Journal::Use& use) {
   using Names = std::vector<std::string>;
   std::vector<std::tuple<std::string, std::string, Names, Names, int64_t, int64_t, std::string>>
       ops;
-  for (size_t i = 0; i < use.sites.size(); ++i) {
+  for (size_t i = 0; i < use.source.sites.size(); ++i) {
     const graph::Fragment& fragment = *use.source.fragments[i];
     Names inputs, results;
     int64_t read = 0, written = 0;
@@ -30,8 +30,8 @@ auto ops_of(const Journal::Use& use) {
       results.push_back(str(type));
       written += type.bytes();
     }
-    ops.emplace_back(graph::site_name(use.sites[i]), fragment.op, inputs, results, read, written,
-                     fragment.target_text.empty() ? fragment.text : fragment.target_text);
+    ops.emplace_back(graph::site_name(use.source.sites[i]), fragment.op, inputs, results, read,
+                     written, fragment.target_text.empty() ? fragment.text : fragment.target_text);
   }
   return ops;
 }

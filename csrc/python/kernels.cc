@@ -38,6 +38,12 @@ void bind_kernels(py::module_& module) {
       .def("__str__", &hlo::Type::text);
   py::class_<ops::Module>(module, "Module")
       .def(py::init<std::string, std::string, std::vector<hlo::Type>>())
+      .def("add_check",
+           [](ops::Module& given, const std::string& kind, std::string message) {
+             const size_t found = std::ranges::find(kErrorNames, kind) - kErrorNames.begin();
+             given.checks.emplace_back(static_cast<ErrorKind>(found % kErrorNames.size()),
+                                       std::move(message));
+           })
       .def_readonly("results", &ops::Module::results);
   module.def("register_kernel", [](const std::string& name, py::function provider) {
     backend::register_kernel(name, provider_from(std::move(provider)));

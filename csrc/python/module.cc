@@ -77,10 +77,12 @@ void bind_settings(py::module_& module) {
 
 PYBIND11_MODULE(_C, module) {
   using Unlocked = py::call_guard<py::gil_scoped_release>;
-  backend::python_hooks = {open_from_python, user_line};
+  backend::python_hooks = {open_from_python, user_line, log_in_python};
   backend::register_lowerings();
   bind_settings(module);
   bind_distributed(module);
+  bind_diagnostics(module);
+  bind_exporting(module);
   bind_graphs(module);
   bind_kernels(module);
   bind_journal(module);

@@ -9,7 +9,9 @@ namespace {
 
 namespace py = pybind11;
 
-constexpr size_t kMostRemembered = 1 << 20;
+constexpr size_t kMostRemembered = 1 << 16;
+// Autograd nodes of views, which have no line, that may come between two ops.
+constexpr uint64_t kMostViews = 64;
 
 // The innermost line outside installed packages, or failing that the innermost of all; and which.
 std::pair<graph::CallSite, bool> innermost_line() {
@@ -40,15 +42,17 @@ std::pair<graph::CallSite, bool> innermost_line() {
 
 graph::CallSite user_line() {
   if (Py_IsInitialized() == 0) return graph::kUnknownSite;
-  if (!backend::context().settings.journal) return innermost_line().first;
-
-  const graph::Journal::Pause pause;
+  const bool has_journal = backend::context().settings.journal;
+  std::optional<graph::Journal::Pause> pause;
+  if (has_journal) pause.emplace();
   const py::gil_scoped_acquire gil;  // It guards the map too.
   static auto& by_node = *new std::map<uint64_t, graph::CallSite>;
   static graph::CallSite latest = graph::kUnknownSite;  // For threads that run only hooks.
   const auto [found, is_users] = innermost_line();
   if (is_users) latest = found;
-  const graph::CallSite site = latest != graph::kUnknownSite ? latest : found;
+  const bool borrows =
+      latest != graph::kUnknownSite && (has_journal || found == graph::kUnknownSite);
+  const graph::CallSite site = borrows ? latest : found;
   const auto node = torch::autograd::get_current_node();
   if (!node) {
     // An op's autograd node is made just before its kernel runs.
@@ -58,7 +62,9 @@ graph::CallSite user_line() {
   }
   // A backward op takes its forward's line, and a view's takes the next op's.
   const auto forward = by_node.lower_bound(node->sequence_nr());
-  return is_users || forward == by_node.end() ? site : forward->second;
+  const bool is_known =
+      forward != by_node.end() && forward->first - node->sequence_nr() < kMostViews;
+  return is_known && !is_users ? forward->second : site;
 }
 
 }  // namespace torch_pjrt

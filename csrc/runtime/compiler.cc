@@ -7,6 +7,7 @@
 
 #include "base/key.h"
 #include "runtime/counters.h"
+#include "runtime/tracer.h"
 
 namespace torch_pjrt::runtime {
 namespace {
@@ -35,11 +36,11 @@ Compiler::Compiler(const Platform& platform, const Settings& settings)
   for (const Target& target : settings.targets) targets_.emplace_back(settings, target);
 }
 
-Program Compiler::compile(std::shared_ptr<const Source> source, int device_id) {
+Program Compiler::compile(std::shared_ptr<const Source> source, int device) {
   const std::scoped_lock lock(mutex_);
   // The task lives as long as its result, so it gives the source up when it runs.
-  jobs_.emplace_back([this, source = std::move(source), device_id]() mutable {
-    return build(*std::exchange(source, nullptr), device_id);
+  jobs_.emplace_back([this, source = std::move(source), device]() mutable {
+    return build(*std::exchange(source, nullptr), device);
   });
   if (jobs_.size() > idle_ &&
       threads_ < std::clamp(std::thread::hardware_concurrency(), 1U, kMostThreads)) {
@@ -66,12 +67,38 @@ void Compiler::work() {
   }
 }
 
-Compiled Compiler::build(const Source& source, int device_id) {
-  Compiled compiled;
+std::vector<int> Compiler::device_ids(const Source& source, int device) const {
   const std::vector<int> devices = source.devices();
+  return devices.empty() ? std::vector{platform_.devices.at(device).id} : devices;
+}
+
+void Compiler::dump(const Source& source, Flavor flavor, const std::string& folder) {
+  const std::vector<pjrt::Option> overrides{{"xla_dump_to", folder},
+                                            {"xla_dump_hlo_as_text", true}};
+  const std::string text = source.annotated_text(flavor);
+  if (flavor == Flavor::kPlatform) {
+    platform_.client.compile(text,
+                             compile_options(platform_.family, device_ids(source, 0), overrides));
+    return;
+  }
+  check(!targets_.empty(), "no TPU is being checked against; set TORCH_PJRT_CHECK_TARGET");
+  const std::optional<std::string> words = targets_[0].refusal(text, source.devices(), overrides);
+  check(!words, "the TPU compiler for ", targets_[0].name(), " refused it: ", words.value_or(""));
+}
+
+Compiled Compiler::build(const Source& source, int device) {
+  Story& story = *source.story;
+  const Timed timed(Span::kCompile, device, "compile " + story.name);
+  const int64_t start = Span::now();
+  Compiled compiled;
+  compiled.story = source.story;
   compiled.executable =
-      share(source,
-            compile_options(platform_.family, devices.empty() ? std::vector{device_id} : devices));
+      share(source, compile_options(platform_.family, device_ids(source, device)));
+  story.seconds = static_cast<double>(Span::now() - start) * 1e-9;
+  if (timed) {
+    timed->name = (story.is_from_disk ? "load " : "compile ") + story.name;
+    timed->facts = {{"reason", story.reason}, {"op count", str(source.op_count())}};
+  }
   compiled.temporary_bytes = compiled.executable->executable().temporary_bytes();
   try {
     if (!settings_.journal) check_targets(source);
@@ -112,13 +139,14 @@ pjrt::LoadedExecutable Compiler::load_or_compile(const Source& source, const std
     if (const std::optional<std::string> stored = cache_.load(key)) {
       executable = client.load(*stored);
       ++counters.cache_loads;
+      source.story->is_from_disk = true;
       return executable;
     }
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): an entry that does not load is a miss.
   }
 
   try {
-    executable = client.compile(text, options);
+    executable = client.compile(source.annotated_text(Flavor::kPlatform), options);
   } catch (const Error& error) {
     if (error.kind() == ErrorKind::kOutOfMemory) throw;
     fail("the compiler refused ", blame(source, Flavor::kPlatform, error.what(),

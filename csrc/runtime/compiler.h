@@ -15,6 +15,14 @@ namespace torch_pjrt::runtime {
 // The same work is lowered for the platform that runs it and for the TPU that checks it.
 enum class Flavor : uint8_t { kPlatform, kTarget };
 
+// What is told of a program that was asked for.
+struct Story {
+  std::string name;
+  std::string reason;
+  std::atomic<double> seconds = 0;  // To compile or load it.
+  std::atomic<bool> is_from_disk = false;
+};
+
 // Printed on a compile thread, and only on a miss.
 class Source {
  public:
@@ -25,16 +33,21 @@ class Source {
 
   virtual ~Source() = default;
   virtual std::string text(Flavor flavor) const = 0;
+  // The same with each op's name and line, which no key may hold.
+  virtual std::string annotated_text(Flavor flavor) const = 0;
   // Each distinct op as a program of its own, to find the one that a compiler refuses.
   virtual std::vector<Part> parts(Flavor flavor) const = 0;
   virtual int64_t op_count() const = 0;
   // The ids of the devices that its collectives span; none if it has none.
   virtual std::vector<int> devices() const = 0;
+
+  std::shared_ptr<Story> story;  // Set before it is compiled.
 };
 
 struct Compiled {
   std::shared_ptr<const pjrt::LoadedExecutable> executable;
   int64_t temporary_bytes = 0;
+  std::shared_ptr<const Story> story;
   // The program still runs, so that no result is lost.
   std::exception_ptr target_refusal;
 };
@@ -45,7 +58,9 @@ class Compiler {
  public:
   Compiler(const Platform& platform, const Settings& settings);
 
-  Program compile(std::shared_ptr<const Source> source, int device_id);
+  Program compile(std::shared_ptr<const Source> source, int device);
+  // Compiles it again, for the platform or the first checked target, with XLA's dump in `folder`.
+  void dump(const Source& source, Flavor flavor, const std::string& folder);
   // Raises if a checked target refuses it.
   void check_targets(const Source& source);
   // These two are for the first checked target. Unless `folder` is empty, the executable is kept
@@ -60,7 +75,8 @@ class Compiler {
   struct Shared;
 
   void work();
-  Compiled build(const Source& source, int device_id);
+  Compiled build(const Source& source, int device);
+  std::vector<int> device_ids(const Source& source, int device) const;
   std::shared_ptr<const pjrt::LoadedExecutable> share(const Source& source,
                                                       const std::string& options);
   pjrt::LoadedExecutable load_or_compile(const Source& source, const std::string& text,

@@ -28,13 +28,22 @@ PJRT_Buffer_Type buffer_type(hlo::DType dtype) {
 }  // namespace
 
 Device::Device(const Platform& platform, Compiler& compiler, int index)
-    : client_(platform.client), compiler_(compiler), info_(platform.devices.at(index)) {}
+    : client_(platform.client),
+      compiler_(compiler),
+      index_(index),
+      info_(platform.devices.at(index)) {}
 
 Program Device::compile(std::shared_ptr<const Source> source) {
-  return compiler_.compile(std::move(source), info_.id);
+  return compiler_.compile(std::move(source), index_);
 }
 
 CellPtr Device::upload(const void* data, const hlo::Type& type) const {
+  const Timed timed(Span::kTransfer, index_, "Memcpy HtoD");
+  if (timed) timed->facts = {{"bytes", str(type.bytes())}};
+  return transfer(data, type);
+}
+
+CellPtr Device::transfer(const void* data, const hlo::Type& type) const {
   auto cell = std::make_shared<Cell>();
   cell->buffer = client_.upload(info_.handle, data, buffer_type(type.dtype), type.dims);
   return cell;
@@ -44,11 +53,14 @@ void Device::download(const Cell& cell, void* destination, size_t bytes) {
   ++counters.host_reads;
   synchronize();
   if (cell.error) std::rethrow_exception(cell.error);
+  const Timed timed(Span::kTransfer, index_, "Memcpy DtoH");
+  if (timed) timed->facts = {{"bytes", str(bytes)}};
   cell.buffer.download(destination, bytes);
 }
 
 CellPtr Device::copy(const Cell& cell) const {
   if (cell.error) std::rethrow_exception(cell.error);
+  const Timed timed(Span::kTransfer, index_, "Memcpy DtoD");
   return std::make_shared<Cell>(cell.buffer.copy_to(info_.handle));
 }
 
@@ -160,6 +172,7 @@ void Device::issue(Launch& launch) {
 
 void Device::exchange_on_host(const Launch& launch) const {
   const GroupCall& call = *launch.collectives[0];
+  const Timed timed(Span::kLaunch, index_, call.description);
   const hlo::Type type = call.collective.result(call.operand, call.group->size());
   const auto operand = std::make_unique_for_overwrite<std::byte[]>(call.operand.bytes());
   const auto spare = std::make_unique_for_overwrite<std::byte[]>(type.bytes());
@@ -174,11 +187,11 @@ void Device::execute(Launch& launch) {
   memory_.reach(launch.live_bytes + compiled.temporary_bytes);
 
   if (!launch.words.empty()) {
-    launch.inputs.push_back(upload(launch.words.data(), {hlo::kU32, {std::ssize(launch.words)}}));
+    launch.inputs.push_back(transfer(launch.words.data(), {hlo::kU32, {std::ssize(launch.words)}}));
   }
   if (!launch.doubles.empty()) {
     launch.inputs.push_back(
-        upload(launch.doubles.data(), {hlo::kF64, {std::ssize(launch.doubles)}}));
+        transfer(launch.doubles.data(), {hlo::kF64, {std::ssize(launch.doubles)}}));
   }
   std::vector<PJRT_Buffer*> arguments;
   arguments.reserve(launch.inputs.size());
@@ -188,6 +201,7 @@ void Device::execute(Launch& launch) {
   std::vector<pjrt::Buffer> results(launch.outputs.size() + (launch.checks.empty() ? 0 : 1));
   const GroupCallPtr first = launch.collectives.empty() ? nullptr : launch.collectives[0];
   if (const std::scoped_lock lock(running_mutex_); stuck_) std::rethrow_exception(stuck_);
+  const int64_t start = tracer.is_on() ? Span::now() : 0;
   Running running{compiled.executable->execute(arguments, results, first ? info_.handle : nullptr,
                                                first ? first->group->launch_id(*first) : 0),
                   {},
@@ -198,8 +212,18 @@ void Device::execute(Launch& launch) {
     launch.outputs[i]->buffer = std::move(results[i]);
   }
   if (!running.checks.empty()) running.flags = std::move(results.back());
+  if (start != 0) trace(launch, start, running.done);
   const std::scoped_lock lock(running_mutex_);
   running_.push_back(std::move(running));
+}
+
+void Device::trace(Launch& launch, int64_t start, const pjrt::Event& done) const {
+  const SpanPtr span = launch.span ? launch.span : std::make_shared<Span>();
+  span->name = launch.program.get().story->name + span->name;
+  span->device = index_;
+  span->start = start;
+  tracer.add(span);
+  done.on_ready([span] { span->end = Span::now(); });
 }
 
 void Device::retire(size_t keep) {

@@ -52,12 +52,15 @@ class Device final : public Launcher {
   void work();
   void issue(Launch& launch);
   void execute(Launch& launch);
+  CellPtr transfer(const void* data, const hlo::Type& type) const;
+  void trace(Launch& launch, int64_t start, const pjrt::Event& done) const;
   void exchange_on_host(const Launch& launch) const;
   void retire(size_t keep);
   void report(std::exception_ptr error);
 
   const pjrt::Client& client_;
   Compiler& compiler_;
+  const int index_;
   const pjrt::DeviceInfo& info_;
   MemoryMeter memory_;
   std::atomic<bool> has_peers_;

@@ -4,6 +4,7 @@
 #include "runtime/compiler.h"
 #include "runtime/group.h"
 #include "runtime/memory.h"
+#include "runtime/tracer.h"
 #include "stablehlo/type.h"
 
 namespace torch_pjrt::runtime {
@@ -28,6 +29,7 @@ struct Launch {
   std::vector<CellPtr> outputs;
   std::vector<CheckFailure> checks;
   int64_t live_bytes = 0;  // While it runs, its temporaries aside.
+  SpanPtr span;            // Its ops and lines, while the tracer is on.
 
   std::vector<GroupCallPtr> collectives;  // All of one group.
   uint64_t fingerprint = 0;               // Equal on ranks whose programs are.

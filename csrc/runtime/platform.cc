@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
@@ -42,11 +43,13 @@ pjrt::Client create_client(const Settings& settings) {
                               settings.job_store.get());
 }
 
-Family family_named(const std::string& name) {
-  return name == "cpu" ? Family::kCpu : name == "tpu" ? Family::kTpu : Family::kOther;
-}
-
 }  // namespace
+
+Family family_named(const std::string& name) {
+  const auto* found = std::ranges::find(kFamilyNames, name);
+  return found == kFamilyNames.end() ? Family::kOther
+                                     : static_cast<Family>(found - kFamilyNames.begin());
+}
 
 Platform::Platform(const Settings& settings)
     : client(create_client(settings)),
@@ -69,9 +72,10 @@ Platform::Platform(const Settings& settings)
   }
 }
 
-std::string compile_options(Family family, const std::vector<int>& device_ids) {
+std::string compile_options(Family family, const std::vector<int>& device_ids,
+                            std::vector<pjrt::Option> overrides) {
   // Excess precision would make rounding depend on where work is cut.
-  std::vector<pjrt::Option> overrides{{"xla_allow_excess_precision", false}};
+  overrides.push_back({"xla_allow_excess_precision", false});
   // The fast form drops NaN.
   if (family == Family::kCpu) overrides.push_back({"xla_cpu_enable_fast_min_max", false});
   return pjrt::compile_options(device_ids, overrides);

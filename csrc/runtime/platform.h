@@ -17,11 +17,16 @@ struct Platform {
   std::string identity;
 };
 
-std::string compile_options(Family family, const std::vector<int>& device_ids);
+Family family_named(const std::string& name);
+
+std::string compile_options(Family family, const std::vector<int>& device_ids,
+                            std::vector<pjrt::Option> overrides = {});
 
 // For a program of `devices`, or with none of a slice's first.
-inline std::string tpu_options(const std::vector<int>& devices) {
-  return compile_options(Family::kTpu, devices.empty() ? std::vector{0} : devices);
+inline std::string tpu_options(const std::vector<int>& devices,
+                               std::vector<pjrt::Option> overrides = {}) {
+  return compile_options(Family::kTpu, devices.empty() ? std::vector{0} : devices,
+                         std::move(overrides));
 }
 
 // A TPU platform's identity, which a machine with no chip can work out too.

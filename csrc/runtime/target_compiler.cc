@@ -116,9 +116,10 @@ std::string TargetCompiler::identity(const std::vector<int>& devices) const {
 }
 
 std::optional<std::string> TargetCompiler::refusal(const std::string& text,
-                                                   const std::vector<int>& devices) {
+                                                   const std::vector<int>& devices,
+                                                   const std::vector<pjrt::Option>& overrides) {
   Products nothing;
-  std::string error = compile(text, devices, "", nothing);
+  std::string error = compile(text, tpu_options(devices, overrides), "", nothing);
   if (error.empty()) return std::nullopt;
   return error;
 }
@@ -126,12 +127,13 @@ std::optional<std::string> TargetCompiler::refusal(const std::string& text,
 TargetCompiler::Products TargetCompiler::build(const std::string& text,
                                                const std::vector<int>& devices, bool serializes) {
   Products made;
-  const std::string error = compile(text, devices, serializes ? "both" : "figures", made);
+  const std::string error =
+      compile(text, tpu_options(devices), serializes ? "both" : "figures", made);
   check(error.empty(), "the TPU compiler for ", name_, " refused a program: ", error);
   return made;
 }
 
-std::string TargetCompiler::compile(const std::string& text, const std::vector<int>& devices,
+std::string TargetCompiler::compile(const std::string& text, const std::string& options,
                                     const std::string& wish, Products& made) {
   std::unique_ptr<Process> process;
   if (const std::scoped_lock lock(mutex_); !idle_.empty()) {
@@ -139,7 +141,7 @@ std::string TargetCompiler::compile(const std::string& text, const std::vector<i
     idle_.pop_back();
   }
   if (!process) process = std::make_unique<Process>(command_);
-  std::string error = process->compile(tpu_options(devices), text, wish, made);
+  std::string error = process->compile(options, text, wish, made);
   if (const std::scoped_lock lock(mutex_); process->alive()) idle_.push_back(std::move(process));
   return error;
 }

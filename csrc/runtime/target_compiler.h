@@ -26,7 +26,8 @@ class TargetCompiler {
   // All that the answer depends on, apart from the text. `devices` is as a Source gives it.
   std::string identity(const std::vector<int>& devices) const;
   // The compiler's words if it refuses. Threads may call this at once.
-  std::optional<std::string> refusal(const std::string& text, const std::vector<int>& devices);
+  std::optional<std::string> refusal(const std::string& text, const std::vector<int>& devices,
+                                     const std::vector<pjrt::Option>& overrides = {});
   // Raises if it refuses.
   Products build(const std::string& text, const std::vector<int>& devices, bool serializes);
   // In the order of a job's ranks.
@@ -36,8 +37,8 @@ class TargetCompiler {
   class Process;
 
   // Gives the error, and fills `made` with what `wish` asks the process for.
-  std::string compile(const std::string& text, const std::vector<int>& devices,
-                      const std::string& wish, Products& made);
+  std::string compile(const std::string& text, const std::string& options, const std::string& wish,
+                      Products& made);
 
   std::string name_;
   std::vector<std::string> command_;

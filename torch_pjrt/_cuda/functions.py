@@ -25,18 +25,12 @@ def _properties(device: Any = None) -> SimpleNamespace:
     return SimpleNamespace(**own, major=major, minor=minor, multi_processor_count=1)
 
 
-def _memory_summary(device: Any = None, abbreviated: bool = False) -> str:
-    now, most = _device.memory_allocated(device), _device.max_memory_allocated(device)
-    return f"{now:,} bytes allocated, and {most:,} at the peak"
-
-
 _EXTRAS: dict[str, Callable[..., Any]] = {
     "get_device_capability": lambda device=None: _CAPABILITY,
     "get_device_properties": _properties,
     "ipc_collect": _nothing,
     "is_current_stream_capturing": lambda: False,
     "is_tf32_supported": lambda: True,
-    "memory_summary": _memory_summary,
     "reset_max_memory_allocated": _device.reset_peak_memory_stats,
     "reset_max_memory_cached": _device.reset_peak_memory_stats,
     "set_per_process_memory_fraction": _nothing,

@@ -16,6 +16,7 @@ from torch_pjrt._device._devices import (
     set_device,
     synchronize,
 )
+from torch_pjrt._device._diagnostics import fallbacks, programs
 from torch_pjrt._device._memory import (
     empty_cache,
     get_memory_info,
@@ -25,6 +26,7 @@ from torch_pjrt._device._memory import (
     memory_allocated,
     memory_reserved,
     memory_stats,
+    memory_summary,
     reset_accumulated_memory_stats,
     reset_peak_memory_stats,
 )
@@ -63,6 +65,7 @@ __all__ = [
     "device_count",
     "device_of",
     "empty_cache",
+    "fallbacks",
     "get_amp_supported_dtype",
     "get_device_name",
     "get_device_properties",
@@ -82,6 +85,8 @@ __all__ = [
     "memory_allocated",
     "memory_reserved",
     "memory_stats",
+    "memory_summary",
+    "programs",
     "reset_accumulated_memory_stats",
     "reset_peak_memory_stats",
     "seed",

@@ -1,9 +1,12 @@
 """JAX's Pallas flash attention, for a TPU, where JAX is installed and the shapes suit."""
 
+import contextlib
 import functools
 import importlib.util
 import logging
 import math
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 from torch_pjrt import _C, _environment
@@ -15,10 +18,22 @@ _BLOCK = 512
 # Below this, the scores are small and XLA fuses the plain formula with its neighbours.
 _SHORTEST = 1024
 
+_thread = threading.local()
+
 
 def install() -> None:
     if _environment.flag("TORCH_PJRT_PALLAS_ATTENTION", default=True):
         _C.set_attention_provider(_provide)
+
+
+@contextlib.contextmanager
+def withheld() -> Iterator[None]:
+    """For programs that are kept: a Mosaic kernel is tied to libtpu's version."""
+    _thread.is_withheld = True
+    try:
+        yield
+    finally:
+        _thread.is_withheld = False
 
 
 def _suits(query: _C.Type, key: _C.Type, value: _C.Type) -> bool:
@@ -33,7 +48,7 @@ def _suits(query: _C.Type, key: _C.Type, value: _C.Type) -> bool:
 
 def _provide(for_tpu: bool, arguments: list[Any]) -> _C.Module | None:
     is_causal, *types = arguments
-    if not _suits(*types[:3]) or not _is_usable():
+    if getattr(_thread, "is_withheld", False) or not _suits(*types[:3]) or not _is_usable():
         return None
     from torch_pjrt._kernels import definition, from_jax, text
 

@@ -1,5 +1,7 @@
 #include "ops/core/external.h"
 
+#include "ops/core/lowering.h"
+
 namespace torch_pjrt::ops {
 namespace {
 
@@ -17,7 +19,15 @@ Specification specify(const Arg& arg, bool is_bool) {
 Values call_module(const Module& module, const Values& operands) {
   Function& function = Function::current();
   function.define(module.entry, module.definitions);
-  return function.emit("func.call", operands, module.results, "callee = @" + module.entry);
+  Values results =
+      function.emit("func.call", operands, module.results, "callee = @" + module.entry);
+  for (int64_t i = 0; i < std::ssize(module.checks); ++i) {
+    const auto& [kind, message] = module.checks[i];
+    require(eq(index_dim(results.back(), 0, 2 * i), 0), kind, message,
+            index_dim(results.back(), 0, (2 * i) + 1));
+  }
+  if (!module.checks.empty()) results.pop_back();
+  return results;
 }
 
 Lowering external_lowering(Provider provider, std::vector<bool> is_bool) {

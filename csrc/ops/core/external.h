@@ -11,6 +11,8 @@ struct Module {
   std::string entry;        // The name of the function to call, which no other text uses.
   std::string definitions;  // It, and the functions that it calls.
   std::vector<Type> results;
+  // If there are any, the last result is an int64[2] for each, as a fragment gives them.
+  std::vector<std::pair<ErrorKind, std::string>> checks = {};
 };
 
 // A tensor is known by its type, and anything else by its value.

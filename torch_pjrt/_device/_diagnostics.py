@@ -1,0 +1,45 @@
+"""What was compiled and why, and what ran on the CPU."""
+
+import os
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from torch_pjrt import _C
+
+
+@dataclass(frozen=True)
+class Program:
+    """A program that was compiled, or loaded from the disk cache."""
+
+    name: str
+    line: str
+    reason: str
+    seconds: float
+    from_disk: bool
+    ops: list[str] = field(repr=False)
+    _logged: _C.LoggedProgram = field(repr=False, compare=False)
+
+    def stablehlo(self, *, target: bool = False) -> str:
+        """What the compiler was given; with `target`, the first of TORCH_PJRT_CHECK_TARGET."""
+        return self._logged.text(target)
+
+    def hlo(self, *, target: bool = False) -> str:
+        """What the compiler makes of it. This compiles it again."""
+        with tempfile.TemporaryDirectory(prefix="torch-pjrt-") as folder:
+            self._logged.dump(target, os.fsencode(folder))
+            found = sorted(Path(folder).glob(f"*{self.name}*after_optimizations.txt"))
+            if not found:
+                raise RuntimeError("this plugin's compiler does not give its optimised HLO")
+            return found[0].read_text(errors="replace")
+
+
+def programs() -> list[Program]:
+    """The latest 1,024 programs, oldest first. Pending work is not started."""
+    _C.counters()  # Waits for the compiles that have begun.
+    return [Program(*logged.facts(), logged) for logged in _C.logged_programs()]
+
+
+def fallbacks() -> dict[str, int]:
+    """The ops that ran on the CPU, with the number of calls of each."""
+    return _C.fallback_counts()

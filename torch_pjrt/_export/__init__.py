@@ -1,0 +1,36 @@
+"""Models as StableHLO with safetensors weights. docs/export.md describes the format."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+
+def export(
+    model: Any,
+    path: str | os.PathLike[str],
+    args: tuple[Any, ...] | None = None,
+    kwargs: dict[str, Any] | None = None,
+) -> None:
+    """Writes a module, or a program from `torch.export`, into the folder `path`.
+
+    It is exported for the sizes of `args` and `kwargs`, which a program has examples of.
+    """
+    _require_device()
+    from torch_pjrt._export import writing
+
+    writing.write(model, path, args, kwargs)
+
+
+def load(path: str | os.PathLike[str], device: Any = "tpu") -> Callable[..., Any]:
+    """Gives what `export` wrote as a function, with its tensors by name in `.weights`."""
+    _require_device()
+    from torch_pjrt._export import running
+
+    return running.Exported(path, device)
+
+
+def _require_device() -> None:
+    import torch
+
+    if not hasattr(torch, "tpu"):
+        raise RuntimeError('the "tpu" device is not registered; call torch_pjrt.register() first')

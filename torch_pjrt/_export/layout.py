@@ -1,0 +1,113 @@
+"""The files of an exported program."""
+
+import json
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+
+FORMAT, VERSION = "torch-pjrt export", 1
+MANIFEST, WEIGHTS = "program.json", "weights.safetensors"
+PORTABLE = "other"
+FAMILIES = (PORTABLE, "tpu", "cpu", "neuron")
+
+
+def program_name(family: str) -> str:
+    return "program.mlir" if family == PORTABLE else f"program.{family}.mlir"
+
+
+def spec_of(tensor: torch.Tensor) -> dict[str, Any]:
+    return {"dtype": str(tensor.dtype).removeprefix("torch."), "shape": list(tensor.shape)}
+
+
+def describe(spec: dict[str, Any]) -> str:
+    return f"{spec['dtype']}{spec['shape']}"
+
+
+def check_is_free(folder: Path) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise NotADirectoryError(f"export: {folder} is a file, and an export is a folder")
+    taken = [
+        name for name in (MANIFEST, WEIGHTS, program_name(PORTABLE)) if (folder / name).exists()
+    ]
+    if taken:
+        try:
+            read_manifest(folder)
+        except (OSError, ValueError):
+            raise FileExistsError(
+                f"export: {folder} holds a {taken[0]} that is not part of an export that this "
+                "version wrote; choose another folder"
+            ) from None
+
+
+def write(
+    folder: Path, manifest: dict[str, Any], texts: dict[str, str], weights: dict[str, torch.Tensor]
+) -> None:
+    """An earlier export is replaced only once the new one is whole."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".writing-") as staging:
+        # safetensors has no complex128.
+        stored = {k: torch.view_as_real(w) if w.is_complex() else w for k, w in weights.items()}
+        safetensors.torch.save_file(stored, Path(staging, WEIGHTS), {"format": "pt"})
+        for family, text in texts.items():
+            head = f"// {FORMAT}, version {VERSION}\n"
+            Path(staging, program_name(family)).write_text(head + text, "utf-8")
+        whole = {"format": FORMAT, "version": VERSION, **manifest}
+        Path(staging, MANIFEST).write_text(json.dumps(whole, indent=1) + "\n")
+        for family in set(FAMILIES) - set(texts):
+            (folder / program_name(family)).unlink(missing_ok=True)
+        mode = Path(staging, MANIFEST).stat().st_mode  # safetensors makes its file private.
+        for name in (WEIGHTS, *map(program_name, texts), MANIFEST):
+            Path(staging, name).chmod(mode)
+            os.replace(Path(staging, name), folder / name)
+
+
+def _read(path: Path, parse: Callable[[Path], Any]) -> Any:
+    if not path.is_file():
+        raise FileNotFoundError(f"load: {path.parent} is not a whole export: it has no {path.name}")
+    try:
+        return parse(path)
+    except (ValueError, RecursionError, safetensors.SafetensorError) as error:
+        raise ValueError(f"load: cannot read {path}: {error}") from None
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    manifest = _read(folder / MANIFEST, lambda path: json.loads(path.read_bytes()))
+    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+        raise ValueError(f"load: {folder / MANIFEST} was not written by torch_pjrt.export")
+    if manifest.get("version") != VERSION:
+        raise ValueError(
+            f"load: {folder} has format version {manifest.get('version')}, and this torch-pjrt "
+            f"reads version {VERSION}; upgrade it"
+        )
+    return manifest
+
+
+def read_text(folder: Path, family: str) -> str:
+    return _read(folder / program_name(family), lambda path: path.read_text("utf-8-sig"))
+
+
+def read_weights(
+    folder: Path, specs: dict[str, Any], device: torch.device
+) -> dict[str, torch.Tensor]:
+    weights = {}
+    with _read(folder / WEIGHTS, lambda path: safetensors.safe_open(path, "pt")) as file:
+        stored = set(file.keys())
+        for name, spec in specs.items():
+            if name not in stored:
+                raise ValueError(f"load: {folder / WEIGHTS} has no tensor {name!r}")
+            weight = file.get_tensor(name)
+            if spec["dtype"].startswith("complex") and weight.shape[-1:] == (2,):
+                weight = torch.view_as_complex(weight)
+            if spec_of(weight) != spec:
+                raise ValueError(
+                    f"load: the program takes {name!r} as {describe(spec)}, but "
+                    f"{folder / WEIGHTS} holds {describe(spec_of(weight))}"
+                )
+            weights[name] = weight.to(device)
+    return weights

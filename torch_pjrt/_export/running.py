@@ -1,0 +1,80 @@
+"""A loaded program, which is one op on the device."""
+
+import hashlib
+import json
+import os
+import weakref
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torch_pjrt import _C
+from torch_pjrt._device._devices import index_of
+from torch_pjrt._export import layout, trees
+from torch_pjrt._kernels.text import Text
+
+
+class _Texts(dict[bool, _C.Module]):
+    """By whether it is for a TPU."""
+
+
+# By their hash, which keys the op's lowering.
+_loaded: weakref.WeakValueDictionary[str, _Texts] = weakref.WeakValueDictionary()
+
+
+def _provide(for_tpu: bool, arguments: list[Any]) -> _C.Module:
+    return _loaded[arguments[0]][for_tpu]
+
+
+_library = torch.library.Library("torch_pjrt", "FRAGMENT")
+_library.define("_exported(str program, Tensor[] inputs) -> Tensor[]")
+_C.register_kernel("torch_pjrt::_exported", _provide)
+
+
+class Exported:
+    def __init__(self, path: str | os.PathLike[str], device: Any) -> None:
+        folder = Path(path).expanduser()
+        self._device = torch.device("tpu", index_of(device))
+        self._manifest = manifest = layout.read_manifest(folder)
+        try:
+            self._arguments, self._keywords = manifest["inputs"]["tuple"]
+            self._texts, self._digest = _read_texts(folder, manifest["checks"])
+            self.weights = layout.read_weights(folder, dict(manifest["weights"]), self._device)
+        except (KeyError, TypeError, AttributeError) as error:
+            raise ValueError(f"load: {folder / layout.MANIFEST} is damaged: {error!r}") from None
+        self._texts = _loaded.setdefault(self._digest, self._texts)
+
+    @torch.compiler.disable
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        given = trees.match(self._arguments, args, "args")
+        given += trees.match(self._keywords, kwargs, "kwargs")
+        for name, spec in self._manifest["weights"]:
+            given += trees.match({"tensor": spec}, self.weights[name], f"weights[{name!r}]")
+        with torch.no_grad(), torch.accelerator.device_index(self._device.index):
+            inputs = [tensor.to(self._device) for tensor in given if tensor.numel()]
+            if self._manifest["draws"]:
+                inputs.append(torch.randint(2**43, (2,), device=self._device))
+            results = iter(torch.ops.torch_pjrt._exported(self._digest, inputs))
+            outputs = trees.build(self._manifest["outputs"], results, self._device)
+            for position in self._manifest["written"]:
+                given[position].copy_(next(results))
+        return outputs
+
+
+def _read_texts(folder: Path, checks: dict[str, Any]) -> tuple[_Texts, str]:
+    texts, digest = _Texts(), hashlib.sha256(json.dumps(checks).encode())
+    modules: dict[str, _C.Module] = {}
+    for for_tpu, wanted in ((False, _C.family()), (True, "tpu")):
+        family = wanted if wanted in checks else layout.PORTABLE
+        if family not in modules:
+            source = layout.read_text(folder, family)
+            digest.update(source.encode())
+            try:
+                modules[family] = Text(source).module()
+            except ValueError as error:
+                raise ValueError(f"load: {folder / layout.program_name(family)}: {error}") from None
+            for kind, message in checks[family]:
+                modules[family].add_check(kind, message)
+        texts[for_tpu] = modules[family]
+    return texts, digest.hexdigest()
