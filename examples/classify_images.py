@@ -25,7 +25,7 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=8)
     options = parser.parse_args()
 
-    pictures = {str(path): Image.open(path) for path in options.pictures}
+    pictures: dict[str, Image.Image] = {str(path): Image.open(path) for path in options.pictures}
     pictures = pictures or {"a drawing": draw_a_clock()}
     classify = pipeline("image-classification", options.model, device=options.device)
     results = classify(list(pictures.values()), batch_size=options.batch, top_k=3)

@@ -90,3 +90,11 @@ def test_pretrained_distilgpt2_learns_in_bfloat16(tmp_path):
     trainer.train()
     assert model.device.type == DEVICE
     assert tiny.losses(trainer)[-1] < 0.6 * tiny.losses(trainer)[0]
+
+
+def test_checkpoints_are_safe_where_files_are_mapped(tmp_path):
+    with torch.utils.serialization.config.patch({"load.mmap": True}):
+        tiny.trainer(tiny.Bigram(), tmp_path, save_strategy="steps", save_steps=4).train()
+    states = torch.load(tmp_path / "checkpoint-4/rng_state.pth", weights_only=False)
+    assert torch.equal(states["tpu"][0], torch.tpu.get_rng_state())
+    assert torch.equal(states["cpu"], torch.get_rng_state())

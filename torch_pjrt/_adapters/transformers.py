@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import io
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +26,8 @@ def _random_state_file(trainer: Any, folder: str | None) -> Path | None:
 
 def _checkpoint_random_state(module: Any) -> None:
     def read(file: Path) -> dict[str, Any]:
-        with module.safe_globals():
-            return torch.load(file, weights_only=True)
+        with module.safe_globals():  # From a copy: a mapped file could not be written again.
+            return torch.load(io.BytesIO(file.read_bytes()), weights_only=True, mmap=False)
 
     @around(module.Trainer, "_save_rng_state")
     def _(original: Any, trainer: Any, output_dir: str) -> None:
