@@ -11,6 +11,7 @@ from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 from torch.fx import GraphModule, Node
 
 from torch_pjrt import _C
+from torch_pjrt._compile.flex import broadcast_captured_tensors
 from torch_pjrt._kernels import is_kernel
 
 aten = torch.ops.aten
@@ -49,6 +50,7 @@ def _prepare(module: GraphModule, _: Sequence[Any]) -> Callable[[list[Any]], lis
     for inner in module.modules():
         if isinstance(inner, GraphModule):
             _replace_calls(inner)
+            broadcast_captured_tensors(inner)
     constants = [
         constant
         for node in module.graph.find_nodes(op="get_attr")
