@@ -142,3 +142,36 @@ def test_the_cpu_gives_the_same_bits_without_the_package():
         print(json.dumps([results, hasattr(torch, "tpu") and torch.tpu.is_initialized()]))
     """
     assert run_for_json(script) == run_for_json(script, env={"TORCH_DEVICE_BACKEND_AUTOLOAD": 0})
+
+
+@pytest.mark.slow
+def test_every_kind_of_layer_compiles_for_v6e():
+    counters = run_for_json(
+        """
+        import json, torch
+        from tests.serving.test_torchao import BLOCKS, CONFIGS, linear, quantised
+        for config in (*CONFIGS.values(), BLOCKS):
+            quantised(linear().to("tpu"), config)(torch.ones(8, 256).bfloat16().to("tpu")).cpu()
+        torch.tpu.synchronize()
+        print(json.dumps(torch.tpu.counters()))
+        """,
+        env={"TORCH_PJRT_CHECK_TARGET": "v6e-1", "TORCH_PJRT_CACHE_SIZE": 0},
+    )
+    assert counters["target_compiles"] == counters["compiles"] > len(CONFIGS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["int8", "float8_dynamic"])
+def test_a_compiled_model_decodes_as_the_eager_one(chat_model, name):
+    torch.compiler.reset()
+    model = AutoModelForCausalLM.from_pretrained(chat_model, dtype=torch.bfloat16)
+    model = quantised(model, CONFIGS[name]).to(DEVICE)
+    prompts = AutoTokenizer.from_pretrained(chat_model)(["w1 w2 w3"], return_tensors="pt")
+    options = {"cache_implementation": "static", "disable_compile": True}
+    sequences, logits = decode(model, prompts, 3, **options)
+    model.forward = torch.compile(model.forward, fullgraph=True)
+    with counting() as moved:
+        actual = decode(model, prompts, 3, **options)
+    assert moved["fallbacks"] == 0
+    assert torch.equal(actual[0], sequences)
+    assert_within_a_rounding(actual[1], logits)
