@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.24)
 project(torch_pjrt LANGUAGES CXX)
 
 option(TORCH_PJRT_IN_PLACE "Put the binaries beside the Python sources" OFF)
+set(TORCH_PJRT_SANITIZE "" CACHE STRING "Sanitizers to build with; adds tests/native")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -35,6 +36,12 @@ ask_python(TORCH_ROOT "util.find_spec('torch').submodule_search_locations[0]")
 ask_python(PLUGIN_ROOT "util.find_spec('xla_plugins.xla_cpu_pjrt').submodule_search_locations[0]")
 
 add_compile_options(-Wall)
+if(TORCH_PJRT_SANITIZE)
+  # PyTorch does not export the type information that vptr checks need.
+  set(flags -fsanitize=${TORCH_PJRT_SANITIZE} -fno-sanitize=vptr -fno-sanitize-recover=all)
+  add_compile_options(${flags} -g1 -D_GLIBCXX_ASSERTIONS)
+  add_link_options(${flags})
+endif()
 include_directories(csrc)
 include_directories(SYSTEM "${PLUGIN_ROOT}/include")
 
@@ -79,4 +86,12 @@ target_link_libraries(_cuda_names PRIVATE ${CMAKE_DL_LIBS})
 target_link_options(_cuda_names PRIVATE -Wl,--as-needed)
 set_target_properties(_cuda_names PROPERTIES PREFIX "")
 
+if(TORCH_PJRT_SANITIZE)
+  add_subdirectory(tests/native)
+endif()
+
+# The package reads this before it loads a module that another torch could not link.
+ask_python(TORCH_VERSION "metadata.version('torch')")
+file(GENERATE OUTPUT "$<TARGET_FILE_DIR:_C>/_torch_version.txt" CONTENT "${TORCH_VERSION}")
+install(FILES "$<TARGET_FILE_DIR:_C>/_torch_version.txt" DESTINATION torch_pjrt)
 install(TARGETS _C _cuda_names _target_compiler DESTINATION torch_pjrt)

@@ -1,11 +1,29 @@
-"""NVIDIA's wheels put their libraries where the loader does not look."""
+"""NVIDIA's GPUs, and its wheels, whose libraries are where the loader does not look."""
 
 import ctypes
 import importlib.util
+import itertools
+import os
 from pathlib import Path
+
+DEVICES = Path("/dev")
 
 # Each comes after those that it needs.
 _LIBRARIES = "cudart nvJitLink nvrtc cublasLt cublas cusparse cusolver cufft cudnn cupti nccl"
+
+
+def count_gpus() -> int:
+    import torch
+
+    if torch.version.cuda:
+        return torch.cuda.device_count()
+    # The plugin needs no CUDA build of PyTorch.
+    present = len(list(DEVICES.glob("nvidia[0-9]*")))
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return present
+    names = (name.strip() for name in visible.split(","))
+    valid = itertools.takewhile(lambda name: name and not name.startswith("-"), names)
+    return min(len(list(valid)), present)
 
 
 def load_libraries() -> None:

@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from torch_pjrt import _environment
+from torch_pjrt import _environment, _neuron, _nvidia
 from torch_pjrt._distributed import job
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
@@ -18,12 +18,13 @@ _GENERATIONS = {
     "0x006f": "v6e",
     "0x0076": "tpu7x",
 }
+_NAMES = ("tpu", "cpu", "cuda", "neuron")
 _MOST_DEVICES = 127  # PyTorch's device index is an int8.
 
 
 @dataclass(frozen=True)
 class Platform:
-    name: str  # "tpu", "cpu", "cuda" or "plugin"
+    name: str  # One of `_NAMES`, or "plugin".
     plugin: Path
 
 
@@ -58,7 +59,7 @@ def _chosen() -> str:
     choice = _environment.text("TORCH_PJRT_PLATFORM", "auto")
     if choice.lower() == "auto":
         return "tpu" if count_chips() else "cpu"
-    return choice.lower() if choice.lower() in ("tpu", "cpu", "cuda") else choice
+    return choice.lower() if choice.lower() in _NAMES else choice
 
 
 def wants_chips() -> bool:
@@ -71,7 +72,7 @@ def is_accelerator() -> bool:
 
 def spans_processes() -> bool:
     """Whether the plugin can run a collective across a job's ranks."""
-    return _chosen() in ("tpu", "cuda")
+    return _chosen() in ("tpu", "cuda", "neuron")
 
 
 def find_platform() -> Platform:
@@ -90,9 +91,14 @@ def find_platform() -> Platform:
     if choice == "cuda":
         library = _in_package("jax_plugins.xla_cuda13", "xla_cuda_plugin.so", "torch-pjrt[cuda]")
         return Platform("cuda", library)
+    if choice == "neuron":
+        if path := _environment.text("NEURON_LIBRARY_PATH"):
+            return Platform("neuron", _library(Path(path), "NEURON_LIBRARY_PATH"))
+        wheel = "libneuronxla, from Amazon's Neuron index,"
+        return Platform("neuron", _in_package("libneuronxla", "libneuronpjrt.so", wheel))
     if os.sep not in choice and not choice.endswith(".so"):
         raise RuntimeError(
-            "TORCH_PJRT_PLATFORM must be auto, tpu, cpu, cuda or the path of a plugin, "
+            "TORCH_PJRT_PLATFORM must be auto, tpu, cpu, cuda, neuron or the path of a plugin, "
             f"got {choice!r}"
         )
     return Platform("plugin", _library(Path(choice), "TORCH_PJRT_PLATFORM"))
@@ -131,9 +137,9 @@ def _library(path: Path, source: str) -> Path:
 def chip_count() -> int:
     """The chips or GPUs that this process may use."""
     if _chosen() == "cuda":
-        import torch
-
-        return torch.cuda.device_count()
+        return _nvidia.count_gpus()
+    if _chosen() == "neuron":
+        return min(len(_neuron.visible_cores()), _MOST_DEVICES)
     return len(visible_chips()) if _chosen() == "tpu" else 0
 
 

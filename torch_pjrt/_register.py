@@ -3,8 +3,9 @@
 import atexit
 import logging
 import os
+import sys
 
-from torch_pjrt import _platform, _tools
+from torch_pjrt import _build, _platform, _tools
 
 _FREE_SLOT = "privateuseone"
 
@@ -38,6 +39,7 @@ def register() -> None:
             return
         raise RuntimeError(f"PyTorch has room for one added device, and {taken_by!r} has taken it")
 
+    _build.check_torch(torch.__version__)
     from torch_pjrt import _C, _adapters, _compile, _device, _profiling
 
     if not _platform.count_chips():
@@ -70,5 +72,5 @@ def _has_rival() -> bool:
 def _shut_down() -> None:
     from torch_pjrt import _C
 
-    for error in _C.shut_down():
+    for error in _C.shut_down(isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)):
         log.error("torch-pjrt: work that nothing waited for failed: %s", error)

@@ -1,11 +1,22 @@
 """Gathers the settings of docs/settings.md for the core."""
 
+import logging
 import os
-from pathlib import Path
 
-from torch_pjrt import _C, _environment, _platform
+from torch_pjrt import (
+    _C,
+    _build,
+    _cache_folder,
+    _environment,
+    _neuron,
+    _nvidia,
+    _options,
+    _platform,
+)
 from torch_pjrt._distributed import job
 from torch_pjrt._targets import parse_target, topology
+
+log = logging.getLogger("torch_pjrt")
 
 
 def read_settings(platform: _platform.Platform, small_bytes: int | None) -> _C.Settings:
@@ -18,19 +29,14 @@ def read_settings(platform: _platform.Platform, small_bytes: int | None) -> _C.S
         settings.slice_size = own.size if own else _platform.chip_count() or count
     settings.platform = platform.name
     settings.plugin_path = os.fsencode(platform.plugin)
-    if platform.name == "tpu" and _platform.chip_count() == 1 and not job.current():
-        settings.slice_name = topology(_platform.generation(), ())
-    if platform.name == "cuda":
-        # By default the plugin takes three quarters of the GPU at once.
-        settings.add_client_option("preallocate", False)
+    _prepare_platform(platform.name, settings)
     settings.launch_blocking = _environment.flag("TORCH_PJRT_LAUNCH_BLOCKING")
     settings.padding = _environment.flag("TORCH_PJRT_PADDING", default=True)
     fallback = _environment.choice("TORCH_PJRT_FALLBACK", ("warn", "error"))
     settings.fallback_is_error = fallback == "error"
 
-    settings.cache_bytes = _environment.cache_bytes()
-    if settings.cache_bytes:
-        settings.cache_folder = os.fsencode(_environment.cache_folder())
+    settings.most_programs = _environment.integer("TORCH_PJRT_MAX_PROGRAMS", 2048, 1, 1 << 20)
+    _read_cache(settings)
 
     if names := _environment.text("TORCH_PJRT_CHECK_TARGET"):
         targets = [parse_target(name.strip()) for name in names.split(",")]
@@ -38,5 +44,38 @@ def read_settings(platform: _platform.Platform, small_bytes: int | None) -> _C.S
         if settings.dry_run:
             settings.slice_size, settings.slice_name = targets[0].devices, targets[0].topology
         settings.libtpu_path = os.fsencode(_platform.find_libtpu())
-        settings.target_compiler_path = os.fsencode(Path(_C.__file__).with_name("_target_compiler"))
+        settings.target_compiler_path = os.fsencode(_build.file("_target_compiler"))
     return settings
+
+
+def _prepare_platform(name: str, settings: _C.Settings) -> None:
+    options: dict[str, _options.Value] = {}
+    if name == "tpu" and _platform.chip_count() == 1 and not job.current():
+        settings.slice_name = topology(_platform.generation(), ())
+        if _platform.count_chips() > 1:  # Else libtpu looks for the host's other chips.
+            for bounds in ("TPU_CHIPS_PER_PROCESS_BOUNDS", "TPU_PROCESS_BOUNDS"):
+                os.environ.setdefault(bounds, "1,1,1")
+    elif name == "cuda":
+        _nvidia.load_libraries()
+        # By default the plugin takes three quarters of the GPU at once, and never more.
+        options = {"preallocate": False, "memory_fraction": 0.9}
+    given = _options.parse(_environment.text(_options.VARIABLE))
+    for option, value in {**options, **given}.items():
+        settings.add_client_option(option, value)
+    settings.compiler_facts = ascii([given, _neuron.prepare() if name == "neuron" else ""])
+
+
+def _read_cache(settings: _C.Settings) -> None:
+    settings.cache_bytes = _environment.cache_bytes()
+    settings.cache_is_shared = _environment.flag("TORCH_PJRT_CACHE_SHARED")
+    if not settings.cache_bytes:
+        return
+    folder = _environment.cache_folder()
+    if not settings.cache_is_shared and (why := _cache_folder.exposure(folder)):
+        log.warning(
+            "torch-pjrt: the disk cache is off, because %s and its files hold code. Choose another "
+            "TORCH_PJRT_CACHE_DIR, or set TORCH_PJRT_CACHE_SHARED=1 to trust them.",
+            why,
+        )
+    else:
+        settings.cache_folder = os.fsencode(folder)

@@ -3,9 +3,11 @@
 #include <ATen/Context.h>
 #include <c10/core/DefaultDtype.h>
 #include <pthread.h>
+#include <unistd.h>
 
 #include "backend/dtypes.h"
 #include "graph/program_log.h"
+#include "runtime/limits.h"
 
 namespace torch_pjrt::backend {
 namespace {
@@ -38,7 +40,9 @@ Queue::Queue(const runtime::Settings& settings, const runtime::Platform& platfor
                                           platform, compiler, index, settings.small_bytes)
                                     : nullptr),
       recorder(settings.dry_run ? static_cast<runtime::Launcher&>(dry_run) : device,
-               settings.padding, {journal.get(), small_values.get()}) {}
+               settings.padding, {journal.get(), small_values.get()}) {
+  device.drop_programs = [this] { recorder.drop_programs(); };
+}
 
 void Queue::flush() {
   const std::scoped_lock lock(mutex);
@@ -88,6 +92,7 @@ void open(runtime::Settings settings) {
   const std::scoped_lock lock(mutex);
   if (opened != nullptr) return;
   settings.device_count = devices;
+  runtime::most_programs = settings.most_programs;
   opened = new Context(std::move(settings));
   pthread_atfork(nullptr, nullptr, [] { forked = true; });
 }
@@ -111,6 +116,15 @@ std::vector<std::string> shut_down() {
     }
   }
   return errors;
+}
+
+void abandon_work() {
+  on_exit(
+      [](int status, void*) {
+        std::ignore = std::fflush(nullptr);
+        _exit(status);
+      },
+      nullptr);
 }
 
 Context& context() {

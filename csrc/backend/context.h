@@ -62,6 +62,8 @@ bool is_open();
 bool is_in_bad_fork();
 // Waits for started work, and returns the errors that nobody was told of.
 std::vector<std::string> shut_down();
+// Has the process end without waiting for it, or running destructors under it.
+void abandon_work();
 
 // These open the platform on first use.
 Context& context();

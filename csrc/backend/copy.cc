@@ -29,6 +29,19 @@ Tensor host_empty(c10::IntArrayRef sizes, c10::ScalarType dtype) {
   return at::empty(sizes, at::TensorOptions(dtype).device(c10::kCPU));
 }
 
+// Pending work, launches in flight and loaded programs all hold memory that can be freed.
+template <class Allocate>
+runtime::CellPtr with_room(Queue& queue, Allocate allocate) {
+  try {
+    return allocate();
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kOutOfMemory) throw;
+  }
+  queue.flush();
+  queue.device.make_room();
+  return allocate();
+}
+
 void upload(const Tensor& self, const Tensor& source) {
   const Window window(self);
   const hlo::Type type{window.dtype, self.sizes().vec()};
@@ -39,7 +52,7 @@ void upload(const Tensor& self, const Tensor& source) {
     const Tensor host = is_row_major(source, self.scalar_type(), self.sizes())
                             ? source
                             : host_empty(self.sizes(), self.scalar_type()).copy_(source);
-    cell = queue.device.upload(host.const_data_ptr(), type);
+    cell = with_room(queue, [&] { return queue.device.upload(host.const_data_ptr(), type); });
   }
   Recording recording(queue, current_phase());
   graph::ValuePtr value = recording.recorder().adopt(std::move(cell), type);
@@ -94,7 +107,8 @@ void copy_through_host(const Tensor& self, const Tensor& source) {
   upload(self, host);
 }
 
-// Chip to chip, without waiting for either. False for a value that the host must trim.
+// Chip to chip, without waiting for either. False for a value that the host must trim, or a
+// plugin that cannot.
 bool copy_across(const Tensor& self, const Tensor& source) {
   Queue &from = queue_of(source.device().index()), &to = queue_of(self.device().index());
   if (from.device.info().id == to.device.info().id || context().settings.dry_run) return false;
@@ -112,7 +126,12 @@ bool copy_across(const Tensor& self, const Tensor& source) {
     cell = value->cell;
   }
   from.device.drain();
-  cell = to.device.copy(*cell);
+  try {
+    cell = with_room(to, [&] { return to.device.copy(*cell); });
+  } catch (const Error& error) {
+    if (error.kind() == ErrorKind::kNotImplemented) return false;
+    throw;
+  }
   const Window window(self);
   Recording recording(to, current_phase());
   recording.write(window,

@@ -5,6 +5,7 @@
 #include "backend/context.h"
 #include "backend/dtypes.h"
 #include "backend/errors.h"
+#include "runtime/waiting.h"
 
 namespace torch_pjrt::backend {
 namespace {
@@ -116,12 +117,16 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   void synchronizeEvent(void* event) const override {
     if (event == nullptr) return;
     Event& recorded = *static_cast<Event*>(event);
-    recorded.marked().wait();
+    runtime::wait_for(recorded.marked());
     guarded([&] { queue_of(recorded.device).device.raise_unreported(); });
   }
 
   double elapsedTime(void* start, void* end, const c10::DeviceIndex /*device*/) const override {
-    const auto time = [](void* event) { return static_cast<Event*>(event)->marked().get(); };
+    const auto time = [](void* event) {
+      const Mark& reached = static_cast<Event*>(event)->marked();
+      runtime::wait_for(reached);
+      return reached.get();
+    };
     return std::chrono::duration<double, std::milli>(time(end) - time(start)).count();
   }
 

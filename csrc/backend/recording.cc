@@ -16,6 +16,12 @@ constexpr int64_t kMostZeroed = int64_t{32} << 20;
 
 thread_local Recording::Observer* observer = nullptr;
 
+// Ctrl-C cannot reach a backward pass, which has a thread of its own, so that never waits here.
+Queue& paced(Queue& queue, graph::Phase phase) {
+  if (phase.kind != graph::Phase::kBackward) queue.device.keep_pace();
+  return queue;
+}
+
 bool matches(const Window& window, const ops::Layout& layout) {
   if (window.dtype != layout.type.dtype || window.sizes != layout.type.dims) return false;
   for (size_t i = 0; i < window.sizes.size(); ++i) {
@@ -109,7 +115,7 @@ Recording::Observer::~Observer() { observer = outer_; }
 
 Recording::Recording(Queue& queue, graph::Phase phase)
     : recorder_(observer != nullptr ? observer->recorder(queue) : queue.recorder),
-      lock_(queue.mutex) {
+      lock_(paced(queue, phase).mutex) {
   if (observer != nullptr) {
     observer->begin_op(queue);
   } else {

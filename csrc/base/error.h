@@ -20,13 +20,12 @@ enum class ErrorKind : uint8_t {
   kLinAlg,
   kOutOfMemory,
   kDistributed,
-  kInterrupted,
 };
 
 // Exported programs store these, so they never change.
-constexpr std::array kErrorNames{"runtime",       "value",           "index",
-                                 "type",          "not implemented", "linalg",
-                                 "out of memory", "distributed",     "interrupted"};
+inline constexpr std::array kErrorNames{"runtime",       "value",           "index",
+                                        "type",          "not implemented", "linalg",
+                                        "out of memory", "distributed"};
 
 class Error : public std::runtime_error {
  public:

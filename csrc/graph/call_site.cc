@@ -8,6 +8,8 @@
 namespace torch_pjrt::graph {
 namespace {
 
+constexpr size_t kMostSites = size_t{1} << 18;
+
 struct Sites {
   std::mutex mutex;
   std::unordered_map<std::string, CallSite> numbers;
@@ -36,6 +38,8 @@ bool wants_lines() { return flushes_with_lines.load(std::memory_order_relaxed) >
 CallSite intern_site(const std::string& file_and_line) {
   Sites& all = sites();
   const std::scoped_lock lock(all.mutex);
+  // Code that is generated as it runs has no end of lines.
+  if (all.names.size() >= kMostSites && !all.numbers.contains(file_and_line)) return kUnknownSite;
   const auto [entry, is_new] = all.numbers.try_emplace(file_and_line, all.names.size());
   if (is_new) all.names.push_back(file_and_line);
   return entry->second;

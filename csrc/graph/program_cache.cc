@@ -1,11 +1,11 @@
 #include "graph/program_cache.h"
 
 #include "graph/program_log.h"
+#include "runtime/limits.h"
 
 namespace torch_pjrt::graph {
 namespace {
 
-constexpr size_t kMostPrograms = 2048;
 // Enough to reach the same place in the next step of a training loop.
 constexpr int kFlushesWithLines = 6;
 
@@ -14,19 +14,28 @@ constexpr int kFlushesWithLines = 6;
 runtime::Program ProgramCache::find_or_compile(ProgramText source) {
   const std::scoped_lock lock(mutex_);
   const auto [entry, is_new] = entries_.try_emplace(source.key());
-  if (!is_new) {
-    ages_.splice(ages_.begin(), ages_, entry->second.age);
-    return entry->second.program;
-  }
+  Entry& known = entry->second;
+  if (is_new) known.age = ages_.insert(ages_.begin(), &entry->first);
+  ages_.splice(ages_.begin(), ages_, known.age);
+  // The cause of a failure may have passed, as when the device was full.
+  if (known.story && !known.story->has_failed) return known.program;
+
   want_lines(kFlushesWithLines);
   const auto kept = std::make_shared<ProgramText>(std::move(source));
   ProgramLog::instance().add(kept, KeyHash()(entry->first));
-  entry->second = {launcher_.compile(kept), ages_.insert(ages_.begin(), &entry->first)};
-  if (entries_.size() > kMostPrograms) {
+  known.program = launcher_.compile(kept);
+  known.story = kept->story;
+  if (entries_.size() > runtime::most_programs) {
     entries_.erase(entries_.find(*ages_.back()));
     ages_.pop_back();
   }
-  return entry->second.program;
+  return known.program;
+}
+
+void ProgramCache::clear() {
+  const std::scoped_lock lock(mutex_);
+  entries_.clear();
+  ages_.clear();
 }
 
 }  // namespace torch_pjrt::graph

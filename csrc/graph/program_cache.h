@@ -16,11 +16,13 @@ class ProgramCache {
   explicit ProgramCache(runtime::Launcher& launcher) : launcher_(launcher) {}
 
   runtime::Program find_or_compile(ProgramText source);
+  void clear();
 
  private:
   struct Entry {
     runtime::Program program;
     std::list<const Key*>::iterator age;
+    std::shared_ptr<const runtime::Story> story;
   };
 
   runtime::Launcher& launcher_;

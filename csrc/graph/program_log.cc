@@ -4,6 +4,8 @@
 #include <iomanip>
 #include <utility>
 
+#include "runtime/limits.h"
+
 namespace torch_pjrt::graph {
 namespace {
 
@@ -101,7 +103,7 @@ void ProgramLog::add(const std::shared_ptr<ProgramText>& source, uint64_t id) {
   const Entry* closest = closest_to(entry);
   Cause cause{"these ops ran together for the first time"};
   if (closest != nullptr && closest->id == id) {
-    cause = {"it had been dropped from memory, or compiled for another device"};
+    cause = {"it had failed, been dropped from memory, or been compiled for another device"};
   } else if (closest != nullptr) {
     cause = difference(*closest->source, *source);
   }
@@ -128,7 +130,7 @@ void ProgramLog::add(const std::shared_ptr<ProgramText>& source, uint64_t id) {
   }
   has_news_ = true;
   entries_.push_back(std::move(entry));
-  if (entries_.size() > kMostEntries) entries_.pop_front();
+  if (entries_.size() > std::min(kMostEntries, runtime::most_programs.load())) entries_.pop_front();
 }
 
 std::vector<ProgramLog::Entry> ProgramLog::entries() {

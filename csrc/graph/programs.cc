@@ -149,6 +149,7 @@ void Programs::start(std::span<const Node> nodes, const Wiring& wiring, uint64_t
     // A buffer is reused only if it is the value's own, and has the result's size.
     const bool fits = donor != nullptr && launch.inputs[~donor->index] == donor->cell &&
                       padded_hash(*donor) == padded_hash(result);
+    if (!fits) launch.new_bytes += result.bytes;
     source.outputs.push_back(result.index);
     source.donors.push_back(fits ? donor->index : 0);
     launch.outputs.push_back(std::make_shared<runtime::Cell>());

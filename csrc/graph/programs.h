@@ -22,6 +22,7 @@ class Programs {
 
   // Empties the nodes. Those before them must have been emptied, and those after must not.
   void launch(std::span<Node> nodes, uint64_t window);
+  ProgramCache& cache() { return cache_; }
 
  private:
   struct Wiring;

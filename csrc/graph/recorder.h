@@ -40,6 +40,8 @@ class Recorder {
   void succeed(Value& old, Value& next);
   // Starts all pending work.
   void flush() { start(false); }
+  // Any thread may call this.
+  void drop_programs() { programs_.cache().clear(); }
 
  private:
   void start(bool more_follow);

@@ -4,6 +4,8 @@
 #include <map>
 #include <set>
 
+#include "runtime/limits.h"
+
 namespace torch_pjrt::graph {
 namespace {
 
@@ -16,7 +18,8 @@ constexpr int64_t kSettlingUses = 64;
 constexpr int64_t kSettlingShare = 8;
 constexpr size_t kMostExact = 64;
 constexpr size_t kMostFamilies = 16;
-constexpr size_t kMostRememberedOps = size_t{1} << 19;
+constexpr size_t kOpsPerProgram = 256;
+constexpr size_t kOpsOfOverhead = 16;  // Remembering a run costs about as much as these.
 
 template <class T>
 void remember(std::deque<T>& items, T item, size_t most) {
@@ -31,8 +34,8 @@ PaddedRunPtr SizeHistory::choose(const Run& run, uint64_t window, bool has_padde
   std::ranges::transform(run, key.begin(), &Fragment::id);
   auto choice = choices_.find(key);
   if (choice == choices_.end()) {
-    remembered_ops_ += run.size();
-    if (remembered_ops_ > kMostRememberedOps) {
+    remembered_ops_ += run.size() + kOpsOfOverhead;
+    if (remembered_ops_ > kOpsPerProgram * runtime::most_programs) {
       // Choices follow from the skeletons, so those are kept unless they are what has grown.
       if (2 * skeletons_.size() > choices_.size()) skeletons_.clear();
       choices_.clear();

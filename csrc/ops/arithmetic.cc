@@ -169,7 +169,7 @@ Value round_to_decimals(C c, V x) {
   return decimals < 0 ? round_even(x / scale) * scale : round_even(x * scale) / scale;
 }
 
-// Euclid's algorithm.
+// Euclid's algorithm, which takes fewer than 1.5 steps for each bit.
 Value greatest_divisor(V a, V b) {
   const Dims dims = broadcast_dims(a.dims(), b.dims());
   return abs(while_loop(
@@ -178,7 +178,8 @@ Value greatest_divisor(V a, V b) {
       [](const Values& s) {
         const Value done = eq(s[1], 0);
         return Values{select(done, s[0], s[1]), select(done, 0, s[0] % s[1])};
-      })[0]);
+      },
+      (12 * byte_size(a.dtype())) + 2)[0]);
 }
 
 Value least_multiple(V a, V b) {

@@ -136,7 +136,8 @@ class Blocks {
           Values next = step(now.back(), {now.begin(), now.end() - 1});
           next.push_back(now.back() + keys_.size);
           return next;
-        });
+        },
+        keys_.count());
     state.pop_back();
     return state;
   }

@@ -29,6 +29,14 @@ const Quirk kTpuInt64Dot(dot_rule, Family::kTpu,
                                        : std::nullopt;
                          });
 
+// Neuron's compiler refuses a dot of integers, or rounds it through float32.
+const Quirk kNeuronIntegerDot(dot_rule, Family::kNeuron,
+                              [](const Value& left, const Value& right, const DotDims& dims) {
+                                return is_inexact(left.dtype())
+                                           ? std::nullopt
+                                           : std::optional(multiply_and_sum(left, right, dims));
+                              });
+
 }  // namespace
 
 Value dot(const Value& left, const Value& right, const DotDims& dims) {

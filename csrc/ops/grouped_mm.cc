@@ -35,7 +35,8 @@ Value for_each_tile(const Value& ends, int64_t rows, const Value& init,
     return {to, visit(tile, state[1])};
   };
   return while_loop(
-      {constant(0, kI32), init}, [&](const Values& state) { return state[0] < total; }, step)[1];
+      {constant(0, kI32), init}, [&](const Values& state) { return state[0] < total; }, step,
+      (rows / length) + 1 + ends.numel())[1];
 }
 
 // Each group of rows of `x` times its own matrix, whose dimension `contracted` is summed over.

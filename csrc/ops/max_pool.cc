@@ -1,5 +1,6 @@
 // Max pooling of every kind, and unpooling. An index counts positions within one channel's image.
 #include <algorithm>
+#include <cmath>
 
 #include "ops/pooling.h"
 
@@ -20,6 +21,22 @@ Values larger(const Values& a, const Values& b) {
 Values no_maximum(const Values& pair) {
   return {lowest(pair[0].dtype()), highest(pair[1].dtype())};
 }
+
+Values largest_pair(const Values& pair, const Dims& dims) {
+  return reduce(pair, no_maximum(pair), dims, larger);
+}
+
+Rule<Values(const Values&, const Dims&)> largest_rule(largest_pair);
+
+// Neuron's compiler has no reduction of pairs.
+Values largest_then_index(const Values& pair, const Dims& dims) {
+  const Value &x = pair[0], &index = pair[1], best = reduce_max(x, dims);
+  const Value first =
+      reduce_min(select(eq(x, keep_dims(best, dims)), index, highest(index.dtype())), dims);
+  const Value last_nan = reduce_max(select(is_nan(x), index, -1), dims);
+  return {select(last_nan < 0, best, NAN), select(last_nan < 0, first, last_nan)};
+}
+const Quirk kNeuronLargest(largest_rule, Family::kNeuron, largest_then_index);
 
 DType index_dtype(const Dims& image) { return product(image) < INT32_MAX ? kI32 : kI64; }
 
@@ -66,6 +83,8 @@ std::optional<Values> maximum_then_index(const Value& x, const Window& w) {
 
 // XLA:CPU does not vectorise a reduction of pairs. Finding the index afterwards is 4 times faster.
 const Quirk kCpuWindowMaximum(window_maximum, Family::kCpu, maximum_then_index);
+// Neuron's compiler has none.
+const Quirk kNeuronWindowMaximum(window_maximum, Family::kNeuron, maximum_then_index);
 
 // Each input compares its position with the index of each window that covers it, which needs no
 // scatter. Inputs are taken in blocks of one stride, since a block shares its windows.
@@ -172,22 +191,30 @@ Results adaptive_max_pool(const Call& c, int64_t spatial) {
       part = bins.even ? split_dim(part, dim, counts[i])
                        : take(part, dim, minimum(bins.index, bins.end - 1));
     }
-    pair = reduce(pair, no_maximum(pair), {dim + 1}, larger);
+    pair = largest_rule(pair, {dim + 1});
   }
   return {pooled_like_in_2d(pair[0], x, spatial),
           pooled_like_in_2d(convert(pair[1], kI64), x, spatial)};
 }
 
+Value round_as(const Value& x, DType dtype) {
+  return emit("stablehlo.reduce_precision", {x}, x.type(),
+              dtype == kF16 ? "exponent_bits = 5 : i32, mantissa_bits = 10 : i32"
+                            : "exponent_bits = 8 : i32, mantissa_bits = 7 : i32");
+}
+
+Rule<Value(const Value&, DType)> rounding_rule(round_as);
+
+// Neuron's compiler has no `reduce_precision`.
+const Quirk kNeuronRounding(rounding_rule, Family::kNeuron, [](const Value& x, DType dtype) {
+  return convert(barrier({convert(x, dtype)})[0], x.dtype());
+});
+
 // Where the windows start along one dimension: [planes, count]. Each step is rounded to the
 // samples' dtype, since a different rounding would move a window.
 Value fractional_starts(const Value& samples, int64_t room, int64_t count) {
   const DType dtype = samples.dtype(), wide = op_math(dtype);
-  const auto rounded = [&](const Value& x) {
-    if (dtype == wide) return x;
-    return emit("stablehlo.reduce_precision", {x}, x.type(),
-                dtype == kF16 ? "exponent_bits = 5 : i32, mantissa_bits = 10 : i32"
-                              : "exponent_bits = 8 : i32, mantissa_bits = 7 : i32");
-  };
+  const auto rounded = [&](const Value& x) { return dtype == wide ? x : rounding_rule(x, dtype); };
   const Value step = rounded(rounded(constant(room, wide)) /
                              rounded(constant(std::max<int64_t>(count - 1, 1), wide)));
   const auto start = [&](const Value& at) { return convert(rounded(at * step), kI64); };
@@ -222,7 +249,7 @@ Results fractional_max_pool(const Call& c, int64_t spatial) {
             iota(kI64, dims, 1 + spatial + i);
   }
   Values pair{gather(planes(x.value(), spatial), {0, 1}, {iota(kI32, dims, 0), index}), index};
-  pair = reduce(pair, no_maximum(pair), range(1 + spatial, std::ssize(dims)), larger);
+  pair = largest_rule(pair, range(1 + spatial, std::ssize(dims)));
   const Dims output = with_last(x.dims(), counts);
   return {reshape(pair[0], output), reshape(pair[1], output)};
 }

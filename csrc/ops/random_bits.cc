@@ -30,11 +30,11 @@ Value joined(const Value& high, const Value& low) {
   return (convert(high, kU64) << 32) | convert(low, kU64);
 }
 
-// A TPU has no 64-bit arithmetic of its own.
+// A TPU has no 64-bit arithmetic of its own, and the first Trainium none at all.
 Value threefry_bits(const Value& key, const Value& stream, const Counter& at, DType dtype) {
-  const Value seed = index_dim(key, 0, 0), call = index_dim(key, 0, 1) + (stream << 44);
-  const Values own =
-      threefry({high_word(seed), convert(seed, kU32)}, high_word(call), convert(call, kU32));
+  const Value seed = index_dim(key, 0, 0), call = index_dim(key, 0, 1);
+  const Values own = threefry({high_word(seed), convert(seed, kU32)},
+                              high_word(call) + (convert(stream, kU32) << 12), convert(call, kU32));
   const Values words = threefry(own, at.high, at.low);
   return dtype == kU32 ? words[0] : joined(words[0], words[1]);
 }

@@ -46,6 +46,40 @@ std::optional<Value> extreme_by_select(const Value& x, const Dims& dims) {
 const Quirk kCpuMax(max_rule, Family::kCpu, extreme_by_select<Extreme::kLargest>);
 const Quirk kCpuMin(min_rule, Family::kCpu, extreme_by_select<Extreme::kSmallest>);
 
+Values extreme_of_pairs(const Value& x, int64_t dim, Extreme extreme) {
+  const bool largest = extreme == Extreme::kLargest;
+  const auto winner = [&](const Values& a, const Values& b) {
+    Value better = largest ? a[0] > b[0] : a[0] < b[0], tied = eq(a[0], b[0]);
+    if (is_float(x.dtype())) {
+      better = better | (is_nan(a[0]) & ~is_nan(b[0]));
+      tied = tied | (is_nan(a[0]) & is_nan(b[0]));
+    }
+    const Value wins = better | (tied & (a[1] < b[1]));
+    return Values{select(wins, a[0], b[0]), select(wins, a[1], b[1])};
+  };
+  const Value position = positions(x, dim);
+  return reduce({x, position},
+                {largest ? lowest(x.dtype()) : highest(x.dtype()), highest(position.dtype())},
+                wrap_dims({dim}, x.rank()), winner);
+}
+
+Rule<Values(const Value&, int64_t, Extreme)> extreme_rule(extreme_of_pairs);
+
+// Neuron's compiler has no reduction of pairs.
+Values extreme_then_position(const Value& x, int64_t dim, Extreme extreme) {
+  const Dims dims = wrap_dims({dim}, x.rank());
+  const Value best = extreme == Extreme::kLargest ? reduce_max(x, dims) : reduce_min(x, dims);
+  const Value position = positions(x, dim);
+  const auto first = [&](const Value& mask) {
+    return reduce_min(select(mask, position, highest(position.dtype())), dims);
+  };
+  const Value at = first(eq(x, keep_dims(best, dims)));
+  if (!is_float(x.dtype())) return {best, at};
+  const Value has_nan = reduce_sum(is_nan(x), dims);
+  return {select(has_nan, NAN, best), select(has_nan, first(is_nan(x)), at)};
+}
+const Quirk kNeuronExtreme(extreme_rule, Family::kNeuron, extreme_then_position);
+
 }  // namespace
 
 // One step, so that a quirk chooses by the padded sizes.
@@ -122,20 +156,7 @@ Value count_true(const Value& mask, const Dims& dims) {
 }
 
 Values find_extreme(const Value& x, int64_t dim, Extreme extreme) {
-  const bool largest = extreme == Extreme::kLargest;
-  const auto winner = [&](const Values& a, const Values& b) {
-    Value better = largest ? a[0] > b[0] : a[0] < b[0], tied = eq(a[0], b[0]);
-    if (is_float(x.dtype())) {
-      better = better | (is_nan(a[0]) & ~is_nan(b[0]));
-      tied = tied | (is_nan(a[0]) & is_nan(b[0]));
-    }
-    const Value wins = better | (tied & (a[1] < b[1]));
-    return Values{select(wins, a[0], b[0]), select(wins, a[1], b[1])};
-  };
-  const Value position = positions(x, dim);
-  return reduce({x, position},
-                {largest ? lowest(x.dtype()) : highest(x.dtype()), highest(position.dtype())},
-                wrap_dims({dim}, x.rank()), winner);
+  return extreme_rule(x, dim, extreme);
 }
 
 // Two passes: the mean of squares less the squared mean cancels badly.

@@ -8,6 +8,9 @@
 namespace torch_pjrt::ops {
 namespace {
 
+// Each try succeeds more than half of the time.
+constexpr int64_t kMostTries = 64;
+
 struct Candidate {
   Value value;
   Value rejected;  // False for NaN, so that a bad parameter ends the loop.
@@ -22,7 +25,8 @@ Value first_accepted(const Type& type, const std::function<Candidate(const Value
         const Candidate candidate = propose(state[2]);
         return Values{select(state[1], candidate.value, state[0]), state[1] & candidate.rejected,
                       state[2] + 2};
-      })[0];
+      },
+      kMostTries)[0];
 }
 
 // The logarithm of a gamma variate, by Marsaglia and Tsang (2000). A shape below 1 is raised by 1

@@ -22,13 +22,20 @@ Sorted sort_pairs(const Value& x, int64_t dim, bool descending) {
 
 Rule<Sorted(const Value&, int64_t, bool)> sort_rule(sort_pairs);
 
+// An integer that orders as a float does, with NaN last.
+Value ordered_key(const Value& x) {
+  const bool is_wide = x.dtype() == kF64;
+  const Value bits = is_wide ? bitcast(x, kI64) : bitcast(convert(x, kF32), kI32);
+  const Value largest = highest(bits.dtype()), magnitude = bits & largest;
+  return select(is_nan(x), largest, select(bits < 0, -magnitude, magnitude));
+}
+
 // XLA:CPU calls the comparator for each pair, unless it sorts one array of numbers by `<`. That is
 // eight times as fast, so a float32 and its position are packed into one ordered integer.
 std::optional<Sorted> sort_packed(const Value& x, int64_t dim, bool descending) {
   if (x.dtype() != kF32 || x.numel() <= 1 || position_dtype(x.size(dim)) != kI32)
     return std::nullopt;
-  const Value bits = bitcast(x, kI32), magnitude = bits & INT32_MAX;
-  const Value key = select(is_nan(x), INT32_MAX, select(bits < 0, -magnitude, magnitude));
+  const Value key = ordered_key(x);
   const Value packed =
       (convert(descending ? -key : key, kI64) << 32) | convert(positions(x, dim), kI64);
   const Values sorted =
@@ -37,6 +44,14 @@ std::optional<Sorted> sort_packed(const Value& x, int64_t dim, bool descending) 
   return Sorted{take_along(x, dim, order), order};
 }
 const Quirk kCpuSort(sort_rule, Family::kCpu, sort_packed);
+
+// Neuron's compiler takes only a comparator that is one comparison.
+std::optional<Sorted> sort_by_key(const Value& x, int64_t dim, bool descending) {
+  if (!is_float(x.dtype()) || x.numel() <= 1) return std::nullopt;
+  const Value order = sort_pairs(ordered_key(x), dim, descending).positions;
+  return Sorted{take_along(x, dim, order), order};
+}
+const Quirk kNeuronSort(sort_rule, Family::kNeuron, sort_by_key);
 
 }  // namespace
 

@@ -38,4 +38,6 @@ std::string compile_options(const std::vector<int>& device_ids,
   return options;
 }
 
+std::string tupled_arguments() { return field(2, 1); }
+
 }  // namespace torch_pjrt::pjrt

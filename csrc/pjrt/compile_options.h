@@ -9,4 +9,7 @@ namespace torch_pjrt::pjrt {
 std::string compile_options(const std::vector<int>& device_ids,
                             const std::vector<Option>& overrides);
 
+// To append to those: the program takes its arguments as one tuple.
+std::string tupled_arguments();
+
 }  // namespace torch_pjrt::pjrt

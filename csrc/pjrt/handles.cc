@@ -1,6 +1,5 @@
 #include "pjrt/handles.h"
 
-#include <future>
 #include <iomanip>
 #include <map>
 #include <numeric>
@@ -65,12 +64,18 @@ void Event::on_ready(std::function<void()> then) const {
   std::ignore = waiter.release();  // It is the callback's now.
 }
 
-bool Event::wait_for(std::chrono::milliseconds timeout) const {
-  if (is_ready()) return true;
+std::future<void> Event::readiness() const {
   const auto ready = std::make_shared<std::promise<void>>();
-  const std::future<void> future = ready->get_future();
+  std::future<void> future = ready->get_future();
   on_ready([ready] { ready->set_value(); });
-  return future.wait_for(timeout) == std::future_status::ready;
+  return future;
+}
+
+bool Buffer::is_deleted() const {
+  Args<PJRT_Buffer_IsDeleted_Args> args;
+  args.buffer = get();
+  plugin().call(&PJRT_Api::PJRT_Buffer_IsDeleted, args);
+  return args.is_deleted;
 }
 
 Buffer Buffer::copy_to(PJRT_Device* device) const {
@@ -82,6 +87,7 @@ Buffer Buffer::copy_to(PJRT_Device* device) const {
 }
 
 void Buffer::download(void* destination, size_t bytes) const {
+  if (bytes == 0) return;  // A null destination would ask for the size instead.
   Args<PJRT_Buffer_Dimensions_Args> shape;
   shape.buffer = get();
   plugin().call(&PJRT_Api::PJRT_Buffer_Dimensions, shape);
@@ -111,17 +117,6 @@ std::string Executable::serialize() const {
   std::string bytes(args.serialized_bytes, args.serialized_bytes_size);
   args.serialized_executable_deleter(args.serialized_executable);
   return bytes;
-}
-
-int64_t Executable::temporary_bytes() const {
-  Args<PJRT_Executable_GetCompiledMemoryStats_Args> args;
-  args.executable = get();
-  try {
-    plugin().call(&PJRT_Api::PJRT_Executable_GetCompiledMemoryStats, args);
-  } catch (const Error&) {
-    return 0;
-  }
-  return args.temp_size_in_bytes;
 }
 
 std::string Executable::figures() const {
@@ -159,6 +154,18 @@ Executable LoadedExecutable::executable() const {
   args.loaded_executable = get();
   plugin().call(&PJRT_Api::PJRT_LoadedExecutable_GetExecutable, args);
   return {plugin(), args.executable};
+}
+
+int64_t LoadedExecutable::temporary_bytes() const {
+  Args<PJRT_Executable_GetCompiledMemoryStats_Args> args;
+  try {
+    const Executable unloaded = executable();
+    args.executable = unloaded.get();
+    plugin().call(&PJRT_Api::PJRT_Executable_GetCompiledMemoryStats, args);
+  } catch (const Error&) {
+    return 0;
+  }
+  return args.temp_size_in_bytes;
 }
 
 Event LoadedExecutable::execute(std::span<PJRT_Buffer* const> arguments, std::span<Buffer> results,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <future>
 #include <optional>
 #include <span>
 #include <string_view>
@@ -23,8 +24,7 @@ class Event : public TORCH_PJRT_OWNED(Event, event) {
   bool is_ready() const;
   // `then` runs on any thread once it is ready, with an error or without.
   void on_ready(std::function<void()> then) const;
-  // Whether it became ready in time, with an error or without.
-  bool wait_for(std::chrono::milliseconds timeout) const;
+  std::future<void> readiness() const;
 };
 
 class Buffer : public TORCH_PJRT_OWNED(Buffer, buffer) {
@@ -32,6 +32,8 @@ class Buffer : public TORCH_PJRT_OWNED(Buffer, buffer) {
   using Owned::Owned;
   // Waits for the contents, and writes them in row-major order.
   void download(void* destination, size_t bytes) const;
+  // As by a launch that it was donated to.
+  bool is_deleted() const;
   // To another device of the same client. It does not wait.
   Buffer copy_to(PJRT_Device* device) const;
 };
@@ -40,8 +42,6 @@ class Executable : public TORCH_PJRT_OWNED(Executable, executable) {
  public:
   using Owned::Owned;
   std::string serialize() const;
-  // Zero where the plugin does not tell.
-  int64_t temporary_bytes() const;
   // A line of "name=number" for each cost and size, an empty line, then the optimised HLO's bytes.
   std::string figures() const;
 };
@@ -50,6 +50,8 @@ class LoadedExecutable : public TORCH_PJRT_OWNED(LoadedExecutable, executable) {
  public:
   using Owned::Owned;
   Executable executable() const;
+  // Zero where the plugin does not tell.
+  int64_t temporary_bytes() const;
   // Starts the program on the device that it was compiled for, and fills `results`. Of a program
   // for several devices it starts one `replica`; the others must be given the same `launch_id`.
   Event execute(std::span<PJRT_Buffer* const> arguments, std::span<Buffer> results,

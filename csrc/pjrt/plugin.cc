@@ -25,6 +25,9 @@ std::vector<PJRT_NamedValue> named_values(const std::vector<Option>& options) {
     } else if (const auto* number = std::get_if<int64_t>(&option.value)) {
       value.type = PJRT_NamedValue_kInt64;
       value.int64_value = *number;
+    } else if (const auto* real = std::get_if<float>(&option.value)) {
+      value.type = PJRT_NamedValue_kFloat;
+      value.float_value = *real;
     } else {
       const auto& numbers = std::get<std::vector<int64_t>>(option.value);
       value.type = PJRT_NamedValue_kInt64List;
@@ -82,8 +85,10 @@ void Plugin::raise(PJRT_Error* error) const {
   code.error = error;
   discard(api_->PJRT_Error_GetCode(&code));
   discard(error);
-  const bool full = code.code == PJRT_Error_Code_RESOURCE_EXHAUSTED;
-  throw Error(full ? ErrorKind::kOutOfMemory : ErrorKind::kRuntime, text);
+  throw Error(code.code == PJRT_Error_Code_RESOURCE_EXHAUSTED ? ErrorKind::kOutOfMemory
+              : code.code == PJRT_Error_Code_UNIMPLEMENTED    ? ErrorKind::kNotImplemented
+                                                              : ErrorKind::kRuntime,
+              text);
 }
 
 }  // namespace torch_pjrt::pjrt

@@ -22,7 +22,7 @@ struct Args : T {
 
 struct Option {
   std::string name;
-  std::variant<std::string, bool, int64_t, std::vector<int64_t>> value;
+  std::variant<std::string, bool, int64_t, std::vector<int64_t>, float> value;
 };
 
 // The result points into `options`.

@@ -1,7 +1,9 @@
 // torch_pjrt._C: what `torch.accelerator` does not already reach.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
+#include <torch/csrc/Exceptions.h>
 #include <torch/csrc/Generator.h>
+#include <unistd.h>
 
 #include "backend/context.h"
 #include "backend/errors.h"
@@ -10,6 +12,7 @@
 #include "backend/registration.h"
 #include "python/bindings.h"
 #include "runtime/counters.h"
+#include "runtime/waiting.h"
 
 namespace torch_pjrt {
 namespace {
@@ -22,6 +25,36 @@ void open_from_python() {
     py::module_::import("torch.tpu").attr("_lazy_init")();
   } catch (const py::error_already_set& error) {
     fail(py::str(error.value()).cast<std::string>());
+  }
+}
+
+std::atomic<bool> was_interrupted;
+
+// Python runs signal handlers on its main thread alone.
+void raise_if_interrupted() {
+  if (gettid() != getpid() || Py_IsInitialized() == 0) return;
+  const py::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() == 0) return;
+  was_interrupted = true;
+  python_error error;
+  error.persist();
+  throw std::move(error);
+}
+
+// After Ctrl-C, the exit does not wait for the work that the user gave up on.
+std::vector<std::string> shut_down(bool is_interrupted) {
+  if (!backend::is_open()) return {};
+  const auto is_idle = [](backend::Queue& queue) { return queue.device.is_idle(); };
+  if ((is_interrupted || was_interrupted) &&
+      !std::ranges::all_of(backend::context().queues, is_idle)) {
+    backend::abandon_work();
+    return {};
+  }
+  try {
+    return backend::shut_down();
+  } catch (const python_error&) {
+    backend::abandon_work();
+    throw;
   }
 }
 
@@ -57,10 +90,14 @@ void bind_settings(py::module_& module) {
       .def_readwrite("has_one_chip", &Settings::has_one_chip)
       .def("add_client_option",
            [](Settings& settings, std::string name, decltype(pjrt::Option::value) value) {
+             std::erase_if(settings.client_options, [&](auto& old) { return old.name == name; });
              settings.client_options.push_back({std::move(name), std::move(value)});
            })
       .def_readwrite("cache_folder", &Settings::cache_folder)
       .def_readwrite("cache_bytes", &Settings::cache_bytes)
+      .def_readwrite("cache_is_shared", &Settings::cache_is_shared)
+      .def_readwrite("most_programs", &Settings::most_programs)
+      .def_readwrite("compiler_facts", &Settings::compiler_facts)
       .def_readwrite("targets", &Settings::targets)
       .def_readwrite("libtpu_path", &Settings::libtpu_path)
       .def_readwrite("target_compiler_path", &Settings::target_compiler_path)
@@ -78,6 +115,7 @@ void bind_settings(py::module_& module) {
 PYBIND11_MODULE(_C, module) {
   using Unlocked = py::call_guard<py::gil_scoped_release>;
   backend::python_hooks = {open_from_python, user_line, log_in_python};
+  runtime::check_interrupt = raise_if_interrupted;
   backend::register_lowerings();
   bind_settings(module);
   bind_distributed(module);
@@ -92,7 +130,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("current_device", [] { return int{backend::current_device()}; });
   module.def("open", backend::open, Unlocked());
   module.def("is_in_bad_fork", backend::is_in_bad_fork);
-  module.def("shut_down", backend::shut_down, Unlocked());
+  module.def("shut_down", shut_down, py::arg("is_interrupted") = false, Unlocked());
   module.def("device_kind",
              [](int8_t device) { return backend::queue_of(device).device.info().kind; });
   module.def("default_generator", [](int8_t device) {

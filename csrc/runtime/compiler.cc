@@ -32,7 +32,7 @@ std::string blame(const Source& source, Flavor flavor, const std::string& words,
 Compiler::Compiler(const Platform& platform, const Settings& settings)
     : platform_(platform),
       settings_(settings),
-      cache_(settings.cache_folder, settings.cache_bytes) {
+      cache_(settings.cache_folder, settings.cache_bytes, settings.cache_is_shared) {
   for (const Target& target : settings.targets) targets_.emplace_back(settings, target);
 }
 
@@ -40,7 +40,13 @@ Program Compiler::compile(std::shared_ptr<const Source> source, int device) {
   const std::scoped_lock lock(mutex_);
   // The task lives as long as its result, so it gives the source up when it runs.
   jobs_.emplace_back([this, source = std::move(source), device]() mutable {
-    return build(*std::exchange(source, nullptr), device);
+    const std::shared_ptr<const Source> own = std::move(source);
+    try {
+      return build(*own, device);
+    } catch (...) {
+      own->story->has_failed = true;
+      throw;
+    }
   });
   if (jobs_.size() > idle_ &&
       threads_ < std::clamp(std::thread::hardware_concurrency(), 1U, kMostThreads)) {
@@ -77,8 +83,7 @@ void Compiler::dump(const Source& source, Flavor flavor, const std::string& fold
                                             {"xla_dump_hlo_as_text", true}};
   const std::string text = source.annotated_text(flavor);
   if (flavor == Flavor::kPlatform) {
-    platform_.client.compile(text,
-                             compile_options(platform_.family, device_ids(source, 0), overrides));
+    platform_.client.compile(text, platform_.compile_options(device_ids(source, 0), overrides));
     return;
   }
   check(!targets_.empty(), "no TPU is being checked against; set TORCH_PJRT_CHECK_TARGET");
@@ -92,14 +97,13 @@ Compiled Compiler::build(const Source& source, int device) {
   const int64_t start = Span::now();
   Compiled compiled;
   compiled.story = source.story;
-  compiled.executable =
-      share(source, compile_options(platform_.family, device_ids(source, device)));
+  compiled.executable = share(source, platform_.compile_options(device_ids(source, device)));
   story.seconds = static_cast<double>(Span::now() - start) * 1e-9;
   if (timed) {
     timed->name = (story.is_from_disk ? "load " : "compile ") + story.name;
     timed->facts = {{"reason", story.reason}, {"op count", str(source.op_count())}};
   }
-  compiled.temporary_bytes = compiled.executable->executable().temporary_bytes();
+  compiled.temporary_bytes = compiled.executable->temporary_bytes();
   try {
     if (!settings_.journal) check_targets(source);
   } catch (const Error&) {
@@ -146,7 +150,9 @@ pjrt::LoadedExecutable Compiler::load_or_compile(const Source& source, const std
   }
 
   try {
-    executable = client.compile(source.annotated_text(Flavor::kPlatform), options);
+    executable = client.compile(
+        source.annotated_text(Flavor::kPlatform),
+        platform_.family == Family::kTpu ? options + tpu_calling_options(text) : options);
   } catch (const Error& error) {
     if (error.kind() == ErrorKind::kOutOfMemory) throw;
     fail("the compiler refused ", blame(source, Flavor::kPlatform, error.what(),
@@ -174,7 +180,7 @@ std::string Compiler::target_figures(const std::string& text, const std::vector<
   const std::string key = "figures from " + target.identity(devices) + text;
   const std::string chips_key =
       slice_identity(settings_.libtpu_path, settings_.slice_name) + tpu_options(devices) + text;
-  DiskCache kept(folder, INT64_MAX);
+  DiskCache kept(folder, INT64_MAX, false);
   if (const std::optional<std::string> known = cache_.load(key)) {
     if (!kept.enabled() || kept.load(chips_key)) return *known;
   }

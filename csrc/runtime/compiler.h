@@ -21,6 +21,7 @@ struct Story {
   std::string reason;
   std::atomic<double> seconds = 0;  // To compile or load it.
   std::atomic<bool> is_from_disk = false;
+  std::atomic<bool> has_failed = false;
 };
 
 // Printed on a compile thread, and only on a miss.

@@ -1,9 +1,11 @@
 #include "runtime/device.h"
 
+#include <iomanip>
 #include <thread>
 #include <utility>
 
 #include "runtime/counters.h"
+#include "runtime/waiting.h"
 
 namespace torch_pjrt::runtime {
 namespace {
@@ -25,13 +27,39 @@ PJRT_Buffer_Type buffer_type(hlo::DType dtype) {
   return kTypes[static_cast<size_t>(dtype)];
 }
 
+std::string in_units(int64_t bytes) {
+  constexpr std::array kUnits{"bytes", "KiB", "MiB", "GiB"};
+  auto amount = static_cast<double>(bytes);
+  size_t unit = 0;
+  for (; amount >= 1024 && unit + 1 < kUnits.size(); ++unit) amount /= 1024;
+  return str(std::fixed, std::setprecision(unit == 0 ? 0 : 2), amount, " ", kUnits.at(unit));
+}
+
+Error lost_to(const Error& failure) {
+  return {failure.kind(),
+          str("this tensor has no values: a program that was to write it failed, and "
+              "consumed any that it had. The failure was: ",
+              failure.what())};
+}
+
+std::exception_ptr lost_to(const std::exception_ptr& failure) {
+  try {
+    std::rethrow_exception(failure);
+  } catch (const Error& error) {
+    return std::make_exception_ptr(lost_to(error));
+  } catch (...) {
+    return failure;
+  }
+}
+
 }  // namespace
 
 Device::Device(const Platform& platform, Compiler& compiler, int index)
     : client_(platform.client),
       compiler_(compiler),
       index_(index),
-      info_(platform.devices.at(index)) {}
+      info_(platform.devices.at(index)),
+      in_flight_([this](std::exception_ptr error) { report(std::move(error)); }) {}
 
 Program Device::compile(std::shared_ptr<const Source> source) {
   return compiler_.compile(std::move(source), index_);
@@ -40,7 +68,21 @@ Program Device::compile(std::shared_ptr<const Source> source) {
 CellPtr Device::upload(const void* data, const hlo::Type& type) const {
   const Timed timed(Span::kTransfer, index_, "Memcpy HtoD");
   if (timed) timed->facts = {{"bytes", str(type.bytes())}};
-  return transfer(data, type);
+  try {
+    return transfer(data, type);
+  } catch (const Error& error) {
+    throw out_of_memory(str("a tensor of ", type, " needs ", in_units(type.bytes())), error);
+  }
+}
+
+// Any other error stays as it is.
+Error Device::out_of_memory(const std::string& need, const Error& cause) const {
+  if (cause.kind() != ErrorKind::kOutOfMemory) return cause;
+  return {cause.kind(),
+          str("out of memory on tpu:", index_, ": ", need, ", and the device has ",
+              info_.memory_bytes ? in_units(*info_.memory_bytes) : "an unknown amount",
+              ", of which tensors hold or await ", in_units(memory_.stats().bytes.current),
+              ". The plugin said: ", cause.what())};
 }
 
 CellPtr Device::transfer(const void* data, const hlo::Type& type) const {
@@ -55,7 +97,11 @@ void Device::download(const Cell& cell, void* destination, size_t bytes) {
   if (cell.error) std::rethrow_exception(cell.error);
   const Timed timed(Span::kTransfer, index_, "Memcpy DtoH");
   if (timed) timed->facts = {{"bytes", str(bytes)}};
-  cell.buffer.download(destination, bytes);
+  try {
+    cell.buffer.download(destination, bytes);
+  } catch (const Error& error) {
+    throw lost_to(error);  // A plugin hands a late failure on to the results.
+  }
 }
 
 CellPtr Device::copy(const Cell& cell) const {
@@ -76,20 +122,37 @@ std::shared_future<Device::Time> Device::mark() {
   auto reached = std::make_shared<std::promise<Time>>();
   std::shared_future<Time> future = reached->get_future();
   enqueue([this, reached] {
-    retire(0);
+    in_flight_.retire(0);
     reached->set_value(std::chrono::steady_clock::now());
   });
   return future;
 }
 
-void Device::drain() {
+void Device::wait_until_issued(uint64_t goal) {
   std::unique_lock lock(mutex_);
-  progress_.wait(lock, [this, goal = submitted_] { return issued_ >= goal; });
+  while (!progress_.wait_for(lock, kInterruptPeriod, [&] { return issued_ >= goal; })) {
+    lock.unlock();
+    check_interrupt.load()();
+    lock.lock();
+  }
+}
+
+void Device::keep_pace() {
+  const uint64_t issued = issued_, submitted = submitted_;
+  if (submitted - issued > kMostQueued) wait_until_issued(submitted - kMostQueued);
+}
+
+void Device::drain() { wait_until_issued(submitted_); }
+
+void Device::make_room() {
+  drain();
+  in_flight_.retire(0);
+  drop_programs();
 }
 
 void Device::synchronize() {
   drain();
-  retire(0);
+  in_flight_.retire(0);
   raise_unreported();
 }
 
@@ -100,13 +163,11 @@ void Device::raise_unreported() {
 
 bool Device::is_idle() {
   if (const std::scoped_lock lock(mutex_); issued_ < last_launch_) return false;
-  const std::unique_lock lock(running_mutex_, std::try_to_lock);
-  return lock && std::ranges::all_of(running_, &pjrt::Event::is_ready, &Running::done);
+  return in_flight_.is_idle();
 }
 
 void Device::enqueue(std::function<void()> step) {
   std::unique_lock lock(mutex_);
-  progress_.wait(lock, [&] { return submitted_ - issued_ < kMostQueued; });
   if (!std::exchange(has_thread_, true)) std::thread(&Device::work, this).detach();
   queue_.push_back(std::move(step));
   ++submitted_;
@@ -133,6 +194,7 @@ void Device::work() {
 void Device::issue(Launch& launch) {
   std::exception_ptr error;
   for (const CellPtr& input : launch.inputs) error = error ? error : input->error;
+  const bool is_inherited = error != nullptr;
   const auto attempt = [&](const auto& step) {
     try {
       step();
@@ -165,6 +227,7 @@ void Device::issue(Launch& launch) {
 
   if (!error) attempt([&] { launch.program.valid() ? execute(launch) : exchange_on_host(launch); });
   if (error) report(error);
+  if (error && !is_inherited) error = lost_to(error);
   for (const CellPtr& output : launch.outputs) output->error = error;
   counters.collectives += std::ssize(launch.collectives);
   if (launch.take_apart) counters.fused_collectives += std::ssize(launch.collectives);
@@ -186,35 +249,56 @@ void Device::execute(Launch& launch) {
   if (compiled.target_refusal) report(compiled.target_refusal);
   memory_.reach(launch.live_bytes + compiled.temporary_bytes);
 
-  if (!launch.words.empty()) {
-    launch.inputs.push_back(transfer(launch.words.data(), {hlo::kU32, {std::ssize(launch.words)}}));
+  in_flight_.retire(kMostRunning - 1);
+  in_flight_.check_usable();
+  const auto explain = [this, name = compiled.story, results = launch.new_bytes,
+                        temporary = compiled.temporary_bytes](const Error& cause) {
+    return out_of_memory(str(name->name, " needs ", in_units(results), " for its results and ",
+                             in_units(temporary), " while it runs"),
+                         cause);
+  };
+  const auto is_consumed = [](const CellPtr& input) { return input->buffer.is_deleted(); };
+  for (bool is_last_try = false;; is_last_try = true) {
+    try {
+      InFlight::Running running = start(launch, compiled);
+      running.explain = explain;
+      return in_flight_.add(std::move(running));
+    } catch (const Error& error) {
+      if (is_last_try || error.kind() != ErrorKind::kOutOfMemory ||
+          std::ranges::any_of(launch.inputs, is_consumed)) {
+        throw explain(error);
+      }
+    }
+    // Launches in flight hold their inputs and temporaries, and a loaded program its code.
+    in_flight_.retire(0);
+    drop_programs();
   }
-  if (!launch.doubles.empty()) {
-    launch.inputs.push_back(
-        transfer(launch.doubles.data(), {hlo::kF64, {std::ssize(launch.doubles)}}));
-  }
-  std::vector<PJRT_Buffer*> arguments;
-  arguments.reserve(launch.inputs.size());
-  for (const CellPtr& input : launch.inputs) arguments.push_back(input->buffer.get());
+}
 
-  retire(kMostRunning - 1);
+InFlight::Running Device::start(Launch& launch, const Compiled& compiled) {
+  std::vector<PJRT_Buffer*> arguments;
+  arguments.reserve(launch.inputs.size() + 2);
+  for (const CellPtr& input : launch.inputs) arguments.push_back(input->buffer.get());
+  const auto pass = [&](const auto& numbers, hlo::DType dtype) {
+    CellPtr cell =
+        numbers.empty() ? nullptr : transfer(numbers.data(), {dtype, {std::ssize(numbers)}});
+    if (cell) arguments.push_back(cell->buffer.get());
+    return cell;
+  };
+  const CellPtr words = pass(launch.words, hlo::kU32), doubles = pass(launch.doubles, hlo::kF64);
+
   std::vector<pjrt::Buffer> results(launch.outputs.size() + (launch.checks.empty() ? 0 : 1));
   const GroupCallPtr first = launch.collectives.empty() ? nullptr : launch.collectives[0];
-  if (const std::scoped_lock lock(running_mutex_); stuck_) std::rethrow_exception(stuck_);
-  const int64_t start = tracer.is_on() ? Span::now() : 0;
-  Running running{compiled.executable->execute(arguments, results, first ? info_.handle : nullptr,
-                                               first ? first->group->launch_id(*first) : 0),
-                  {},
-                  std::move(launch.checks),
-                  launch.program,
-                  first};
+  const int64_t began = tracer.is_on() ? Span::now() : 0;
+  pjrt::Event done =
+      compiled.executable->execute(arguments, results, first ? info_.handle : nullptr,
+                                   first ? first->group->launch_id(*first) : 0);
   for (size_t i = 0; i < launch.outputs.size(); ++i) {
     launch.outputs[i]->buffer = std::move(results[i]);
   }
-  if (!running.checks.empty()) running.flags = std::move(results.back());
-  if (start != 0) trace(launch, start, running.done);
-  const std::scoped_lock lock(running_mutex_);
-  running_.push_back(std::move(running));
+  if (began != 0) trace(launch, began, done);
+  pjrt::Buffer flags = launch.checks.empty() ? pjrt::Buffer() : std::move(results.back());
+  return {std::move(done), std::move(flags), std::move(launch.checks), launch.program, first, {}};
 }
 
 void Device::trace(Launch& launch, int64_t start, const pjrt::Event& done) const {
@@ -224,39 +308,6 @@ void Device::trace(Launch& launch, int64_t start, const pjrt::Event& done) const
   span->start = start;
   tracer.add(span);
   done.on_ready([span] { span->end = Span::now(); });
-}
-
-void Device::retire(size_t keep) {
-  const std::scoped_lock lock(running_mutex_);
-  // A rank that dies after agreeing leaves the others' chips waiting for ever.
-  for (size_t i = 0; i + keep < running_.size() && !stuck_; ++i) {
-    const GroupCallPtr& call = running_[i].first_collective;
-    if (call && !running_[i].done.wait_for(call->timeout)) {
-      stuck_ = std::make_exception_ptr(
-          call->group->explain(*call, "its program did not finish in time"));
-    }
-  }
-  if (stuck_) return report(stuck_);
-  // Launches finish in order, so waiting for the newest first saves waking for each.
-  for (size_t i = running_.size(); i > keep; --i) {
-    try {
-      running_[i - keep - 1].done.wait();
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): raised again below, in order.
-    }
-  }
-  for (; running_.size() > keep; running_.pop_front()) {
-    const Running& oldest = running_.front();
-    try {
-      oldest.done.wait();
-      std::vector<int64_t> flags(2 * oldest.checks.size());
-      if (!flags.empty()) oldest.flags.download(flags.data(), flags.size() * sizeof(int64_t));
-      for (size_t i = 0; i < oldest.checks.size(); ++i) {
-        if (flags[2 * i] != 0) throw oldest.checks[i](flags[(2 * i) + 1]);
-      }
-    } catch (...) {
-      report(std::current_exception());
-    }
-  }
 }
 
 void Device::report(std::exception_ptr error) {

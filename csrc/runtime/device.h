@@ -3,7 +3,7 @@
 
 #include <chrono>
 
-#include "runtime/launcher.h"
+#include "runtime/in_flight.h"
 #include "stablehlo/type.h"
 
 namespace torch_pjrt::runtime {
@@ -27,10 +27,14 @@ class Device final : public Launcher {
   // From another chip, whose launches so far must have been handed to the plugin.
   CellPtr copy(const Cell& cell) const;
 
+  // Waits while the host is too far ahead. As for the waits below, no lock may be held.
+  void keep_pace();
   // Becomes ready when the launches so far have finished.
   std::shared_future<Time> mark();
   // Waits until the launches so far are compiled and handed to the plugin.
   void drain();
+  // Waits until they have finished, and has `drop_programs` unload what it can.
+  void make_room();
   // Waits until they have finished, then calls `raise_unreported`.
   void synchronize();
   // Raises the first error that nobody has been told of.
@@ -39,45 +43,39 @@ class Device final : public Launcher {
   // Whether it has ever been given a collective, and so may be waiting for other ranks.
   bool has_peers() const { return has_peers_; }
 
- private:
-  struct Running {
-    pjrt::Event done;
-    pjrt::Buffer flags;
-    std::vector<CheckFailure> checks;
-    Program program;  // Kept loaded until it has run.
-    GroupCallPtr first_collective;
-  };
+  std::function<void()> drop_programs = [] {};
 
+ private:
   void enqueue(std::function<void()> step);
   void work();
+  void wait_until_issued(uint64_t goal);
   void issue(Launch& launch);
   void execute(Launch& launch);
   CellPtr transfer(const void* data, const hlo::Type& type) const;
   void trace(Launch& launch, int64_t start, const pjrt::Event& done) const;
   void exchange_on_host(const Launch& launch) const;
-  void retire(size_t keep);
+  InFlight::Running start(Launch& launch, const Compiled& compiled);
+  Error out_of_memory(const std::string& need, const Error& cause) const;
   void report(std::exception_ptr error);
 
   const pjrt::Client& client_;
   Compiler& compiler_;
   const int index_;
   const pjrt::DeviceInfo& info_;
-  MemoryMeter memory_;
+  mutable MemoryMeter memory_;
   std::atomic<bool> has_peers_;
 
   std::mutex mutex_;
   std::condition_variable queued_;
   std::condition_variable progress_;
   std::deque<std::function<void()>> queue_;
-  uint64_t submitted_ = 0;
-  uint64_t issued_ = 0;
+  std::atomic<uint64_t> submitted_;
+  std::atomic<uint64_t> issued_;
   uint64_t last_launch_ = 0;  // Marks after it are not work.
   bool has_thread_ = false;
   std::exception_ptr error_;
 
-  std::mutex running_mutex_;
-  std::deque<Running> running_;
-  std::exception_ptr stuck_;  // Set for good once a collective has hung on the chip.
+  InFlight in_flight_;
 };
 
 }  // namespace torch_pjrt::runtime

@@ -1,14 +1,15 @@
 #include "runtime/disk_cache.h"
 
+#include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <fstream>
 #include <vector>
 
 #include "base/error.h"
 #include "base/key.h"
+#include "runtime/frames.h"
 
 namespace torch_pjrt::runtime {
 namespace {
@@ -24,12 +25,28 @@ std::string header(std::string_view key, std::string_view payload) {
 }
 
 bool write_all(int file, std::string_view bytes) {
-  while (!bytes.empty()) {
-    const ssize_t written = write(file, bytes.data(), bytes.size());
-    if (written <= 0) return false;
-    bytes.remove_prefix(written);
+  return transfer_all(bytes.size(), [&](size_t done, size_t left) {
+    return write(file, bytes.data() + done, left);
+  });
+}
+
+// Empty unless it is a plain file that may be trusted. Opening a pipe must not block.
+std::string read_trusted(const fs::path& path, int64_t most_bytes, bool is_shared) {
+  const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  if (file < 0) return {};
+  struct stat facts{};
+  std::string bytes;
+  if (fstat(file, &facts) == 0 && S_ISREG(facts.st_mode) && facts.st_size <= most_bytes &&
+      (is_shared ||
+       ((facts.st_uid == geteuid() || facts.st_uid == 0) && (facts.st_mode & S_IWOTH) == 0))) {
+    bytes.resize(facts.st_size);
+    const auto step = [&](size_t done, size_t left) {
+      return read(file, bytes.data() + done, left);
+    };
+    if (!transfer_all(bytes.size(), step)) bytes.clear();
   }
-  return true;
+  close(file);
+  return bytes;
 }
 
 // Ours are "<hex>.pjrt", and "<hex>.pjrt.XXXXXX" while being written. The folder may hold others.
@@ -40,8 +57,8 @@ bool is_ours(const std::string& name) {
 
 }  // namespace
 
-DiskCache::DiskCache(fs::path folder, int64_t limit_bytes)
-    : folder_(std::move(folder)), limit_bytes_(limit_bytes) {}
+DiskCache::DiskCache(fs::path folder, int64_t limit_bytes, bool is_shared)
+    : folder_(std::move(folder)), limit_bytes_(limit_bytes), is_shared_(is_shared) {}
 
 fs::path DiskCache::file_of(std::string_view key) const {
   return folder_ / str(std::hex, hash_bytes(key) | (uint64_t{1} << 63), kSuffix);
@@ -50,16 +67,13 @@ fs::path DiskCache::file_of(std::string_view key) const {
 std::optional<std::string> DiskCache::load(std::string_view key) const {
   if (!enabled()) return std::nullopt;
   const fs::path path = file_of(key);
-  std::error_code error;
-  const auto size = static_cast<int64_t>(fs::file_size(path, error));
-  if (error || size > limit_bytes_) return std::nullopt;
-  std::string bytes(size, '\0');
-  std::ifstream(path, std::ios::binary).read(bytes.data(), size);
+  const std::string bytes = read_trusted(path, limit_bytes_, is_shared_);
 
   const std::string_view all = bytes;
   const size_t start = all.find('\n') + 1;
   if (all.substr(start, key.size()) != key) return std::nullopt;
   if (all.substr(0, start) != header(key, all.substr(start + key.size()))) return std::nullopt;
+  std::error_code error;
   fs::last_write_time(path, fs::file_time_type::clock::now(), error);  // Evicted last.
   return bytes.substr(start + key.size());
 }
@@ -70,13 +84,14 @@ void DiskCache::store(std::string_view key, std::string_view payload) {
   if (!enabled() || size > limit_bytes_) return;
   std::error_code error;
   fs::create_directories(folder_.parent_path(), error);
-  mkdir(folder_.c_str(), S_IRWXU);
+  mkdir(folder_.c_str(), is_shared_ ? ACCESSPERMS : S_IRWXU);
 
   // Renaming makes the file appear whole or not at all.
   const fs::path path = file_of(key);
   std::string temporary = path.string() + ".XXXXXX";
-  const int file = mkstemp(temporary.data());
+  const int file = mkostemp(temporary.data(), O_CLOEXEC);
   if (file < 0) return;
+  if (is_shared_) fchmod(file, S_IRUSR | S_IWUSR | S_IRGRP | S_IROTH);
   bool ok = write_all(file, head) && write_all(file, key) && write_all(file, payload);
   ok = close(file) == 0 && ok && rename(temporary.c_str(), path.c_str()) == 0;
   if (ok) {

@@ -11,8 +11,9 @@ namespace torch_pjrt::runtime {
 
 class DiskCache {
  public:
-  // An empty `folder` switches the cache off.
-  DiskCache(std::filesystem::path folder, int64_t limit_bytes);
+  // An empty `folder` switches the cache off. Files hold code, so unless it `is_shared` they are
+  // private, and one that another user could have written is not read.
+  DiskCache(std::filesystem::path folder, int64_t limit_bytes, bool is_shared);
 
   bool enabled() const { return !folder_.empty(); }
   std::optional<std::string> load(std::string_view key) const;
@@ -24,6 +25,7 @@ class DiskCache {
 
   const std::filesystem::path folder_;
   const int64_t limit_bytes_;
+  const bool is_shared_;
   std::mutex mutex_;
   int64_t room_ = 0;  // What may be written before the folder is measured again.
 };

@@ -39,7 +39,9 @@ inline std::optional<std::string> receive_frame(int socket) {
         size, [&](size_t done, size_t left) { return recv(socket, into + done, left, 0); });
   };
   uint64_t size = 0;
-  if (!receive(reinterpret_cast<char*>(&size), sizeof size)) return std::nullopt;
+  constexpr uint64_t kMostBytes = uint64_t{1} << 32;  // Twice what a protobuf can hold.
+  if (!receive(reinterpret_cast<char*>(&size), sizeof size) || size > kMostBytes)
+    return std::nullopt;
   std::string message(size, '\0');
   if (!receive(message.data(), size)) return std::nullopt;
   return message;

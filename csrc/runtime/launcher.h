@@ -29,6 +29,7 @@ struct Launch {
   std::vector<CellPtr> outputs;
   std::vector<CheckFailure> checks;
   int64_t live_bytes = 0;  // While it runs, its temporaries aside.
+  int64_t new_bytes = 0;   // Of the outputs that take no input's buffer.
   SpanPtr span;            // Its ops and lines, while the tracer is on.
 
   std::vector<GroupCallPtr> collectives;  // All of one group.

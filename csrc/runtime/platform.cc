@@ -53,23 +53,40 @@ Family family_named(const std::string& name) {
 
 Platform::Platform(const Settings& settings)
     : client(create_client(settings)),
-      family(family_named(client.platform_name())),
-      devices(client.devices()) {
+      family(family_named(settings.platform == "neuron" ? "neuron" : client.platform_name())),
+      devices(client.devices()),
+      is_gpu_job(settings.platform == "cuda" && settings.job_store) {
   const int needed = settings.has_one_chip ? 1 : settings.device_count;
   check(std::ssize(devices) >= needed, "expected ", needed, " devices, but the plugin has ",
         devices.size(), "; set TORCH_PJRT_DEVICE_COUNT");
-  identity =
-      family == Family::kTpu && !settings.slice_name.empty()
-          ? slice_identity(settings.plugin_path, settings.slice_name)
-          : str(compiler_identity(settings.plugin_path), client.platform_name(), "\n",
-                client.platform_version(), "\n", devices.size(), " x ", devices.at(0).kind, "\n");
+  identity = family == Family::kTpu && !settings.slice_name.empty()
+                 ? slice_identity(settings.plugin_path, settings.slice_name)
+                 : str(compiler_identity(settings.plugin_path), client.platform_name(), "\n",
+                       client.platform_version(), "\n", devices.size(), " x ", devices.at(0).kind,
+                       "\n", settings.compiler_facts);
   devices.resize(needed);
   devices.resize(settings.device_count, pjrt::DeviceInfo(devices[0]));
   if (family != Family::kCpu) return;
   identity += cpu_features();
   for (pjrt::DeviceInfo& device : devices) {
-    device.memory_bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+    if (!device.memory_bytes) device.memory_bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
   }
+}
+
+std::string Platform::compile_options(const std::vector<int>& device_ids,
+                                      std::vector<pjrt::Option> overrides) const {
+  // Else a compile waits for the other ranks to compile the same program, which they may never do.
+  if (is_gpu_job) overrides.push_back({"xla_gpu_shard_autotuning", false});
+  return runtime::compile_options(family, device_ids, std::move(overrides));
+}
+
+std::string tpu_calling_options(const std::string& text) {
+  // A TPU's runtime bounds the number of arguments, and JAX packs them from here on.
+  constexpr int kMostArguments = 2000;
+  const size_t start = std::min(text.rfind("@main("), text.size());
+  const std::string_view head =
+      std::string_view(text).substr(start, text.find('\n', start) - start);
+  return std::ranges::count(head, '%') > kMostArguments ? pjrt::tupled_arguments() : "";
 }
 
 std::string compile_options(Family family, const std::vector<int>& device_ids,

@@ -10,9 +10,13 @@ namespace torch_pjrt::runtime {
 struct Platform {
   explicit Platform(const Settings& settings);
 
+  std::string compile_options(const std::vector<int>& device_ids,
+                              std::vector<pjrt::Option> overrides = {}) const;
+
   pjrt::Client client;
   Family family;
   std::vector<pjrt::DeviceInfo> devices;
+  bool is_gpu_job;
   // All that an executable depends on, apart from its text and options.
   std::string identity;
 };
@@ -21,6 +25,9 @@ Family family_named(const std::string& name);
 
 std::string compile_options(Family family, const std::vector<int>& device_ids,
                             std::vector<pjrt::Option> overrides = {});
+
+// To append to the options of this text, when it is for a TPU.
+std::string tpu_calling_options(const std::string& text);
 
 // For a program of `devices`, or with none of a slice's first.
 inline std::string tpu_options(const std::vector<int>& devices,

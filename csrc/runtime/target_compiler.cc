@@ -141,7 +141,7 @@ std::string TargetCompiler::compile(const std::string& text, const std::string& 
     idle_.pop_back();
   }
   if (!process) process = std::make_unique<Process>(command_);
-  std::string error = process->compile(options, text, wish, made);
+  std::string error = process->compile(options + tpu_calling_options(text), text, wish, made);
   if (const std::scoped_lock lock(mutex_); process->alive()) idle_.push_back(std::move(process));
   return error;
 }

@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "stablehlo/elementwise.h"
+#include "stablehlo/limited.h"
 
 namespace torch_pjrt::hlo {
 namespace {
@@ -35,6 +36,7 @@ Value dot_general(const Value& left, const Value& right, const DotDims& dims, DT
                   join(pick(left.dims(), join(dims.left_batch, other_dims(left.rank(), left_used))),
                        pick(right.dims(), other_dims(right.rank(), right_used)))};
   if (left.numel() == 0) return zeros(type);
+  Limited::refuse_if(!is_inexact(left.dtype()), "product of integer matrices");
   return emit(
       "stablehlo.dot_general", {left, right}, type,
       str("dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = ", dims.left_batch,

@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "base/error.h"
+#include "stablehlo/limited.h"
 #include "stablehlo/shape.h"
 
 namespace torch_pjrt::hlo {
@@ -164,6 +165,12 @@ Value convert(const Value& x, DType dtype) {
     return make_complex(convert(real(x), real_of(dtype)), convert(imag(x), real_of(dtype)));
   }
   if (is_complex(x.dtype())) return convert(real(x), dtype);
+  // Neuron rounds to the nearest integer, where StableHLO truncates.
+  if (Limited::is_on() && is_float(x.dtype()) && is_integer(dtype)) {
+    const Value wide = byte_size(x.dtype()) < 4 ? convert(x, kF32) : x;
+    return emit_elementwise("stablehlo.convert", {select(wide < 0, ceil(wide), floor(wide))},
+                            dtype);
+  }
   return emit_elementwise("stablehlo.convert", {x}, dtype);
 }
 

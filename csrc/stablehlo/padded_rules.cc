@@ -5,6 +5,7 @@
 
 #include "stablehlo/contraction.h"
 #include "stablehlo/elementwise.h"
+#include "stablehlo/limited.h"
 #include "stablehlo/padded_movement.h"
 #include "stablehlo/shape.h"
 
@@ -78,6 +79,7 @@ Values sort_rule(Replay& r) {
   Values operands = r.values();
   for (Value& x : operands) x = fit(x, first.value.dims());
   if (!first.varies(r.list(0))) return r.again(operands, first.value.dims());
+  Limited::refuse_if(true, "sort by two keys");
   operands.push_back(first.inside(r.list(0)));
   Values sorted = Function::current().emit(r.step.op, operands, types_of(operands),
                                            r.step.attributes, {r.step.details.padded_region});
@@ -111,7 +113,11 @@ Values scatter_rule(Replay& r) {
   const Dims batch = range(vectors.value.rank() - 1);
   const Dims spread =
       join(pick(vectors.value.dims(), batch), pick(x.dims(), other_dims(x.rank(), r.list(0))));
-  const Value skipping = vectors.masked(batch, constant(-1, vectors.value.dtype()));
+  const DType dtype = vectors.value.dtype();
+  // Where no index may be out of range, the last place is a spare one.
+  const Value skipping = Limited::is_on() ? minimum(vectors.masked(batch, highest(dtype)),
+                                                    table(pick(x.dims(), r.list(0)), dtype) - 1)
+                                          : vectors.masked(batch, constant(-1, dtype));
   return r.again({x, skipping, fit(r.in[2].value, spread)}, x.dims());
 }
 

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "stablehlo/elementwise.h"
+#include "stablehlo/limited.h"
 #include "stablehlo/shape.h"
 
 namespace torch_pjrt::hlo {
@@ -95,6 +96,7 @@ DType operand_dtype(Role role) {
 std::optional<PaddedText> replay_padded(const Tape& tape, const Variable* variables,
                                         const std::vector<DType>& added) {
   if (!tape.replayable) return std::nullopt;
+  const Limited limited(tape.is_limited);
   try {
     return Replayer(tape, variables, added).run();
   } catch (const Error&) {  // From `refuse`, or from padded sizes that do not agree.

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "stablehlo/elementwise.h"
+#include "stablehlo/limited.h"
 #include "stablehlo/shape.h"
 
 namespace torch_pjrt::hlo {
@@ -49,6 +50,7 @@ Values reduction(std::string_view op, const Values& xs, const Values& inits, con
     for (const Value& init : inits) results.push_back(broadcast_to(init, dims));
     return results;
   }
+  Limited::refuse_if(xs.size() > 1, "reduction of several arrays at once");
   return Function::current().emit(op, both(xs, inits), typed_like(xs, dims), attributes,
                                   {combiner(inits, combine)}, {.lists = std::move(lists)});
 }
@@ -69,6 +71,11 @@ Value index_vectors(const Value& x, const Dims& dims, const Values& indices) {
   return stack(columns, -1);
 }
 
+// Neuron fails on an index out of range, where StableHLO clamps it or skips it.
+Value clamped(const Value& vectors, const Dims& sizes) {
+  return minimum(maximum(vectors, 0), table(sizes, vectors.dtype()) - 1);
+}
+
 Dims gathered_dims(const Value& x, const Dims& dims, const Value& vectors) {
   return join(pick(vectors.dims(), range(vectors.rank() - 1)),
               pick(x.dims(), other_dims(x.rank(), dims)));
@@ -86,6 +93,41 @@ Values coordinates(const Value& x, int64_t dim, const Value& index) {
     indices.push_back(i == wrap_dim(dim, x.rank()) ? index : iota(kI32, index.dims(), i));
   }
   return indices;
+}
+
+Value emit_scatter(const Value& x, const Dims& dims, const Value& vectors, const Value& updates,
+                   const Combine& combine) {
+  const Combine replace = [](const Value&, const Value& update) { return update; };
+  const int64_t batch = vectors.rank() - 1;
+  return emit("stablehlo.scatter", {x, vectors, updates}, x.type(),
+              str("scatter_dimension_numbers = #stablehlo.scatter<update_window_dims = ",
+                  range(batch, updates.rank()), ", inserted_window_dims = ", sorted(dims),
+                  ", scatter_dims_to_operand_dims = ", dims, ", index_vector_dim = ", batch, ">"),
+              {combiner({Value(0, {x.dtype(), {}})}, of_one(combine ? combine : replace))},
+              {.lists = {dims}});
+}
+
+Values emit_while(const Values& init, const Condition& condition, const Body& body) {
+  Function& function = Function::current();
+  const std::vector<Type> types = types_of(init);
+  const std::string test = function.region(types, [&](const Values& state) {
+    Values go_on{condition(state)};
+    check_types(go_on, {Type{kBool, {}}});
+    return go_on;
+  });
+  const std::string step = function.region(types, [&](const Values& state) {
+    Values next = body(state);
+    check_types(next, types);
+    return next;
+  });
+  return function.emit("stablehlo.while", init, types, {}, {test, step});
+}
+
+Values choose(const Value& condition, Values if_true, const Values& if_false) {
+  check_types(if_false, types_of(if_true));
+  for (size_t i = 0; i < if_true.size(); ++i)
+    if_true[i] = select(condition, if_true[i], if_false[i]);
+  return if_true;
 }
 
 }  // namespace
@@ -215,7 +257,8 @@ Value gather(const Value& x, const Dims& dims, const Values& indices) {
   Dims sizes = x.dims();
   for (int64_t dim : dims) sizes[dim] = 1;
   const int64_t batch = vectors.rank() - 1;
-  return emit("stablehlo.gather", {x, vectors}, type,
+  return emit("stablehlo.gather",
+              {x, Limited::is_on() ? clamped(vectors, pick(x.dims(), dims)) : vectors}, type,
               str("dimension_numbers = #stablehlo.gather<offset_dims = ",
                   range(batch, std::ssize(type.dims)), ", collapsed_slice_dims = ", sorted(dims),
                   ", start_index_map = ", dims, ", index_vector_dim = ", batch,
@@ -229,14 +272,16 @@ Value scatter(const Value& x, const Dims& dims, const Values& indices, const Val
   const Value vectors = index_vectors(x, dims, indices);
   const Value spread = broadcast_to(updates, gathered_dims(x, dims, vectors));
   if (x.numel() == 0 || spread.numel() == 0) return x;
-  const Combine replace = [](const Value&, const Value& update) { return update; };
-  const int64_t batch = vectors.rank() - 1;
-  return emit("stablehlo.scatter", {x, vectors, spread}, x.type(),
-              str("scatter_dimension_numbers = #stablehlo.scatter<update_window_dims = ",
-                  range(batch, spread.rank()), ", inserted_window_dims = ", sorted(dims),
-                  ", scatter_dims_to_operand_dims = ", dims, ", index_vector_dim = ", batch, ">"),
-              {combiner({Value(0, {x.dtype(), {}})}, of_one(combine ? combine : replace))},
-              {.lists = {dims}});
+  if (!Limited::is_on()) return emit_scatter(x, dims, vectors, spread, combine);
+
+  // What must be skipped goes to a spare place at the end.
+  Dims sizes = pick(x.dims(), dims), added(x.rank(), 0);
+  const Value is_inside = reduce_prod(eq(vectors, clamped(vectors, sizes)), {vectors.rank() - 1});
+  ++sizes[0];
+  added[dims[0]] = 1;
+  const Value places = select(unsqueeze(is_inside, -1), vectors, table(sizes, vectors.dtype()) - 1);
+  const Value roomy = pad(x, constant(0, x.dtype()), Dims(x.rank(), 0), added);
+  return slice_dim(emit_scatter(roomy, dims, places, spread, combine), dims[0], 0, x.size(dims[0]));
 }
 
 Value take(const Value& x, int64_t dim, const Value& index) {
@@ -256,27 +301,19 @@ Value put_along(const Value& x, int64_t dim, const Value& index, const Value& up
   return scatter(x, range(x.rank()), coordinates(x, dim, index), updates, combine);
 }
 
-Values while_loop(const Values& init, const std::function<Value(const Values&)>& condition,
-                  const Body& body) {
-  Function& function = Function::current();
-  const std::vector<Type> types = types_of(init);
-  const std::string test = function.region(types, [&](const Values& state) {
-    Values go_on{condition(state)};
-    check_types(go_on, {Type{kBool, {}}});
-    return go_on;
+Values while_loop(const Values& init, const Condition& condition, const Body& body,
+                  std::optional<int64_t> most) {
+  if (!Limited::is_on()) return emit_while(init, condition, body);
+  Limited::refuse_if(!most, "loop whose length depends on values");
+  return for_loop(most.value_or(0), init, [&](const Value&, const Values& state) {
+    return choose(condition(state), body(state), state);
   });
-  const std::string step = function.region(types, [&](const Values& state) {
-    Values next = body(state);
-    check_types(next, types);
-    return next;
-  });
-  return function.emit("stablehlo.while", init, types, {}, {test, step});
 }
 
 Values for_loop(int64_t count, const Values& init,
                 const std::function<Values(const Value&, const Values&)>& body) {
   if (count <= 0) return init;
-  Values state = while_loop(
+  Values state = emit_while(
       both(init, {constant(0, kI32)}), [&](const Values& s) { return s.back() < count; },
       [&](const Values& s) {
         const Values next = body(s.back(), {s.begin(), s.end() - 1});
@@ -289,6 +326,10 @@ Values for_loop(int64_t count, const Values& init,
 Values if_else(const Value& condition, const std::function<Values()>& if_true,
                const std::function<Values()>& if_false) {
   check_types({condition}, {Type{kBool, {}}});
+  if (Limited::is_on()) {
+    Values yes = if_true();
+    return choose(condition, std::move(yes), if_false());
+  }
   Function& function = Function::current();
   Values yes, no;
   const std::string first = function.region({}, [&](const Values&) { return yes = if_true(); });

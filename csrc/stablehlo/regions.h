@@ -2,6 +2,8 @@
 // `while_loop`, `for_loop` and `if_else` may use values from outside.
 #pragma once
 
+#include <optional>
+
 #include "stablehlo/function.h"
 
 namespace torch_pjrt::hlo {
@@ -60,8 +62,10 @@ Value take_along(const Value& x, int64_t dim, const Value& index);
 Value put_along(const Value& x, int64_t dim, const Value& index, const Value& updates,
                 const Combine& combine = nullptr);
 
-Values while_loop(const Values& init, const std::function<Value(const Values&)>& condition,
-                  const Body& body);
+using Condition = std::function<Value(const Values&)>;
+// `most` bounds its passes, for a compiler that needs to know their number.
+Values while_loop(const Values& init, const Condition& condition, const Body& body,
+                  std::optional<int64_t> most = std::nullopt);
 // The body gets an int32 counter, from 0 to count - 1.
 Values for_loop(int64_t count, const Values& init,
                 const std::function<Values(const Value&, const Values&)>& body);

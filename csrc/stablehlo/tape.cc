@@ -5,6 +5,7 @@
 #include <unordered_set>
 
 #include "base/key.h"
+#include "stablehlo/limited.h"
 
 namespace torch_pjrt::hlo {
 namespace {
@@ -27,7 +28,7 @@ std::vector<Step> needed_steps(const std::vector<Step>& all, const Values& retur
 
 Tape::Tape(const Values& parameters, const std::vector<Step>& all, const Values& returned,
            bool can_replay)
-    : parameter_count(parameters.size()), replayable(can_replay) {
+    : parameter_count(parameters.size()), replayable(can_replay), is_limited(Limited::is_on()) {
   std::unordered_map<int, int> renumbered;
   const auto note = [&](uint64_t word) { skeleton = hash_combine(skeleton, word); };
   const auto add_numbers = [&](const Dims& more, Role role) {

@@ -47,6 +47,7 @@ struct Tape {
   std::vector<Step> steps;
   std::vector<int> results;
   bool replayable;
+  bool is_limited;
 
   // Tapes with one skeleton differ only in their numbers, which correspond by position.
   uint64_t skeleton = 0;

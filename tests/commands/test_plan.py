@@ -5,7 +5,8 @@ import os
 
 import pytest
 
-from tests.distributed.test_joining import V6E, build_stand_in, chips
+from tests.distributed.test_joining import V6E, chips
+from tests.hardware import library, stand_in
 from tests.support import run_python
 from torch_pjrt import _platform
 
@@ -61,7 +62,7 @@ def test_it_finds_the_programs_and_the_memory_of_a_real_run(shell):
 def test_a_chip_looks_up_the_executables_that_a_plan_kept(shell):
     """One stand-in library leads to libtpu for the plan, and then pretends to be the chip."""
     shell.write("add.py", "import torch; print((torch.ones(4).to('tpu') + 1).tolist())")
-    env = {"TPU_LIBRARY_PATH": build_stand_in(shell.folder), "REAL_PLUGIN": _platform.find_libtpu()}
+    env = {"TPU_LIBRARY_PATH": library(), "REAL_PLUGIN": _platform.find_libtpu()}
     shell("plan", "--target=v6e-1", "--cache-dir=kept", "add.py", **env)
     code = """
         import pathlib, sys
@@ -70,7 +71,7 @@ def test_a_chip_looks_up_the_executables_that_a_plan_kept(shell):
         _platform.PCI_DEVICES = pathlib.Path(sys.argv[1])
         exec(open(sys.argv[2]).read())
     """
-    env.update(REAL_PLUGIN=_platform.find_platform().plugin, AS_TPU=1, TORCH_PJRT_PLATFORM="auto")
+    env.update(stand_in("as=tpu foreign", TORCH_PJRT_PLATFORM="auto"))
     env["TORCH_PJRT_CACHE_DIR"] = shell.folder / "kept"
     done = run_python(code, chips(shell.folder, V6E, 1), shell.folder / "add.py", env=env)
     assert done.stdout == "asked to load\n[2.0, 2.0, 2.0, 2.0]\n"

@@ -1,15 +1,13 @@
 """How ranks find their chips and one another. The chips are folders, and libtpu is a stand-in."""
 
 import json
-import os
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch.distributed as dist
 
 from tests.distributed.launch import LOOPBACK, free_port, run_ranks, run_together
+from tests.hardware import library, stand_in
 from torch_pjrt import _platform
 from torch_pjrt._distributed import slice as tpu_slice
 from torch_pjrt._distributed.job import Job
@@ -72,14 +70,6 @@ def test_a_job_that_fits_no_slice_is_refused(variables, ranks, message):
         variables(V6E, ranks, ranks)
 
 
-def build_stand_in(folder):
-    header = next(_platform.find_platform().plugin.parent.rglob("pjrt_c_api.h"))
-    source, library = Path(__file__).with_name("stand_in.cc"), folder / "stand_in.so"
-    compiler = [os.environ.get("CXX", "c++"), "-shared", "-fPIC", "-w"]
-    subprocess.run([*compiler, f"-I{header.parent}", source, "-o", library], check=True)
-    return library
-
-
 def test_the_plugin_meets_its_peers_through_the_store(tmp_path):
     code = """
         import json, pathlib, sys
@@ -94,8 +84,7 @@ def test_the_plugin_meets_its_peers_through_the_store(tmp_path):
         print(json.dumps([x.device.index, x.item()]))
         torch.distributed.destroy_process_group()
     """
-    env = {"TORCH_PJRT_PLATFORM": "auto", "TPU_LIBRARY_PATH": build_stand_in(tmp_path)}
-    env["REAL_PLUGIN"] = _platform.find_platform().plugin
+    env = stand_in("as=tpu", TORCH_PJRT_PLATFORM="auto", TPU_LIBRARY_PATH=library())
     for rank, (status, output) in enumerate(run_ranks(code, 2, chips(tmp_path, V6E, 2), env=env)):
         assert status == 0, output
         assert f"heard {8477 - rank}\nnot found\n{json.dumps([rank, 2.0])}" in output

@@ -1,9 +1,17 @@
 """The disk cache's bounds and keys. Damage and reuse are in tests/faults."""
 
 import concurrent.futures
+import os
+import signal
 import stat
+import subprocess
+import sys
+import textwrap
 
-from tests.support import run_for_json
+import pytest
+
+from tests.support import run_for_json, run_python
+from torch_pjrt._cache_folder import exposure
 
 WORK = """
     import json, sys, torch
@@ -51,3 +59,70 @@ def test_a_folder_that_cannot_be_made_is_only_a_miss(tmp_path):
 def test_the_cache_is_on_by_default(tmp_path):
     run(None, XDG_CACHE_HOME=tmp_path)
     assert len(list(tmp_path.glob("torch-pjrt/*.pjrt"))) == 1
+
+
+def test_a_folder_that_others_can_write_is_refused_unless_it_is_trusted(tmp_path):
+    tmp_path.chmod(0o777)
+    done = run_python(WORK, 1, env={"TORCH_PJRT_CACHE_DIR": tmp_path})
+    assert f"other users can write {tmp_path}" in done.stderr
+    assert "TORCH_PJRT_CACHE_SHARED=1" in done.stderr
+    assert not list(tmp_path.iterdir())
+    assert run(tmp_path, TORCH_PJRT_CACHE_SHARED=1)["compiles"] == 1
+    assert run(tmp_path, TORCH_PJRT_CACHE_SHARED=1)["cache_loads"] == 1
+
+
+def test_a_parent_that_others_can_write_exposes_the_folder_unless_it_is_sticky(tmp_path):
+    tmp_path.chmod(0o777)
+    assert str(tmp_path) in exposure(tmp_path / "cache")
+    tmp_path.chmod(0o1777)
+    assert exposure(tmp_path / "cache") is None
+    assert exposure(tmp_path)
+
+
+def test_files_that_cannot_be_trusted_are_misses(tmp_path):
+    run(tmp_path, 3)
+    writable, pipe, _ = tmp_path.iterdir()
+    writable.chmod(0o666)
+    pipe.unlink()
+    os.mkfifo(pipe)
+    assert run(tmp_path, 3)["cache_loads"] == 1
+
+
+def limited(folder, signal_handler):
+    """A file may not pass 1,000 bytes, so a write stops partway, as on a full disk."""
+    start = f"""
+    import resource, signal, torch
+    signal.signal(signal.SIGXFSZ, signal.{signal_handler})
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))"""
+    env = {**os.environ, "TORCH_PJRT_CACHE_DIR": str(folder), "TORCH_PJRT_PADDING": "0"}
+    command = [sys.executable, "-B", "-c", textwrap.dedent(start + WORK), "2"]
+    return subprocess.run(command, env=env, capture_output=True).returncode
+
+
+def test_a_write_that_fails_or_is_killed_partway_harms_no_run(tmp_path):
+    assert limited(tmp_path, "SIG_IGN") == 0
+    assert not list(tmp_path.iterdir())
+    assert limited(tmp_path, "SIG_DFL") == -signal.SIGXFSZ
+    assert [file.stat().st_size for file in tmp_path.iterdir()] == [1000]
+    assert run(tmp_path, 2)["compiles"] == 2
+
+
+@pytest.mark.slow
+def test_four_processes_share_a_small_cache_while_others_are_killed(tmp_path):
+    env = {"TORCH_PJRT_CACHE_DIR": str(tmp_path), "TORCH_PJRT_CACHE_SIZE": "200k"}
+    loud = textwrap.dedent(WORK).replace("    assert", "    print(flush=True); assert")
+
+    def be_killed(after):
+        command, own = [sys.executable, "-c", loud, "999"], {"TORCH_PJRT_PADDING": "0", **env}
+        with subprocess.Popen(command, env={**os.environ, **own}, stdout=subprocess.PIPE) as victim:
+            for _ in range(after):
+                assert victim.stdout.readline()
+            victim.kill()
+
+    with concurrent.futures.ThreadPoolExecutor(6) as pool:
+        sharing = [pool.submit(run, tmp_path, 120, **env) for _ in range(4)]
+        list(pool.map(be_killed, range(2, 26, 4)))
+        totals = [future.result() for future in sharing]
+    assert {total["compiles"] + total["cache_loads"] for total in totals} == {120}
+    assert sum(total["cache_loads"] for total in totals) > 0

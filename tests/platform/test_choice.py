@@ -91,7 +91,8 @@ def test_a_library_that_is_no_plugin_says_so():
 
 
 @pytest.mark.parametrize(
-    "choice, message", [("tpu", "has no TPU chip"), ("gpu", "auto, tpu, cpu, cuda or the path")]
+    "choice, message",
+    [("tpu", "has no TPU chip"), ("gpu", "auto, tpu, cpu, cuda, neuron or the path")],
 )
 def test_an_impossible_choice_names_the_cure(choice, message, monkeypatch, tmp_path):
     monkeypatch.setattr(_platform, "PCI_DEVICES", tmp_path)

@@ -82,3 +82,15 @@ def test_a_slice_of_the_model_families_compiles_for_v6e():
 @pytest.mark.slow
 def test_all_model_families_compile_for_three_generations():
     check_families("v5e-1,v6e-1,tpu7x-2")
+
+
+@pytest.mark.slow
+def test_a_program_of_thousands_of_arguments_takes_them_as_a_tuple():
+    code = """
+        import torch
+
+        torch.cat([torch.ones(1).to("tpu") for _ in range(2100)]).cpu()
+        print(torch.tpu.programs()[-1].hlo(target=True).splitlines()[0][:200])
+    """
+    done = run_python(code, env={"TORCH_PJRT_CHECK_TARGET": "v6e-1"})
+    assert "entry_computation_layout={((f32[1]" in done.stdout

@@ -1,7 +1,6 @@
 """Starts the user's script, in a Python whose `import torch` switches one of our tools on."""
 
 import argparse
-import importlib.util
 import json
 import os
 import shutil
@@ -11,7 +10,7 @@ import tempfile
 from pathlib import Path
 from typing import Any, NoReturn
 
-from torch_pjrt import _environment, _tools
+from torch_pjrt import _build, _environment, _tools
 
 SCRIPT_FAILED = 3
 
@@ -51,9 +50,7 @@ def command(options: argparse.Namespace) -> list[str]:
 
 
 def _variables(request: dict[str, Any]) -> dict[str, str]:
-    spec = importlib.util.find_spec("torch_pjrt._C")
-    assert spec and spec.origin
-    library = Path(spec.origin).with_name(_tools.PRELOADED)
+    library = _build.file(_tools.PRELOADED)
     variables = {**os.environ, _tools.VARIABLE: json.dumps(request)}
     variables["TORCH_PJRT_PLATFORM"] = _environment.text("TORCH_PJRT_PLATFORM", "auto")
     variables["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "1"

@@ -26,12 +26,23 @@ def _version(package: str) -> str:
         return "not installed"
 
 
+def versions() -> list[tuple[str, str]]:
+    packages = [
+        "torch-pjrt",
+        "torch",
+        "xla-cpu-pjrt",
+        "libtpu",
+        "jax-cuda13-pjrt",
+        "libneuronxla",
+        "jax",
+    ]
+    return [("Python", platform.python_version()), *((name, _version(name)) for name in packages)]
+
+
 def _info(_: argparse.Namespace) -> int:
     import torch
 
-    packages = ["torch-pjrt", "torch", "xla-cpu-pjrt", "libtpu", "jax-cuda13-pjrt", "jax"]
-    rows = [("Python", platform.python_version()), *((name, _version(name)) for name in packages)]
-    show_table("Versions", ["", ""], rows)
+    show_table("Versions", ["", ""], versions())
     _show_cache()
     _register.register()
     found, tpu = _platform.find_platform(), torch.get_device_module("tpu")

@@ -6,9 +6,10 @@ import sys
 from torch_pjrt._check import command as check
 from torch_pjrt._cli import child, housekeeping
 from torch_pjrt._plan import command as plan
+from torch_pjrt._selftest import command as selftest
 
-_EXITS = """exit codes: 0 all is well; 1 check found problems, or plan found no target that works;
-2 bad arguments or settings; 3 the script failed. `run` gives the script's own."""
+_EXITS = """exit codes: 0 all is well; 1 check or selftest found problems, or plan found no target
+that works; 2 bad arguments or settings; 3 the script failed. `run` gives the script's own."""
 
 
 def main() -> None:
@@ -22,6 +23,7 @@ def main() -> None:
         ("run", "run a script written for CUDA, unchanged", child.declare_run),
         ("check", "run a script here, and report what would stop or slow it", check.declare),
         ("plan", "estimate a script's memory, time and cost on TPUs", plan.declare),
+        ("selftest", "check this platform against the CPU, and write a report", selftest.declare),
         ("info", "show the platform, versions, devices and cache", housekeeping.declare_info),
         ("cache", "show or clear the compilation cache", housekeeping.declare_cache),
     ]:

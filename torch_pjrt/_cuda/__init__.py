@@ -1,13 +1,13 @@
-"""Makes a script that was written for CUDA use the "tpu" device."""
+"""Makes a script that was written for CUDA, or for TorchNeuron, use the "tpu" device."""
 
 _is_translating = False
 
 
 def translate() -> None:
     global _is_translating
-    from torch_pjrt._cuda import devices, functions, subsystems, untranslatable
+    from torch_pjrt._cuda import devices, functions, neuron, subsystems, untranslatable
 
-    for part in (devices, functions, subsystems, untranslatable):
+    for part in (devices, functions, neuron, subsystems, untranslatable):
         part.install()
     _is_translating = True
 

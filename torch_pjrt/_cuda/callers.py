@@ -2,6 +2,8 @@
 
 import sys
 
+from torch_pjrt._user_code import is_users
+
 _TRUTHFUL = {"torch", "functorch", "torch_pjrt"}
 
 
@@ -12,3 +14,11 @@ def expects_cuda() -> bool:
     except ValueError:
         return False
     return isinstance(module, str) and module.partition(".")[0] not in _TRUTHFUL
+
+
+def is_users_call() -> bool:
+    """Whether the user's own code, and no library, called the function that asks."""
+    try:
+        return is_users(sys._getframe(2).f_code.co_filename)
+    except ValueError:
+        return False

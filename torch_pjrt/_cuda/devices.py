@@ -8,17 +8,18 @@ import torch
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 from torch_pjrt import _tools
-from torch_pjrt._cuda.callers import expects_cuda
+from torch_pjrt._cuda.callers import expects_cuda, is_users_call
 
 
 class _EitherName(str):
     """It is "tpu", so PyTorch accepts it back, but it passes a script's tests for "cuda" too."""
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, str) and str(other) in ("tpu", "cuda")
+        name = str(other) if isinstance(other, str) else None
+        return name in ("tpu", "cuda") or (name == "neuron" and is_users_call())
 
     def __ne__(self, other: object) -> bool:
-        return not self == other
+        return not (self == other or (other == "neuron" and is_users_call()))
 
     def __contains__(self, part: Any) -> bool:
         return part in "tpu" or part in "cuda"

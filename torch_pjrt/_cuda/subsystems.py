@@ -1,4 +1,4 @@
-"""Autocast, GradScaler and torch.distributed, which take "cuda" and "nccl" as plain strings."""
+"""Autocast, GradScaler, the profiler and torch.distributed, which do not parse devices."""
 
 import inspect
 from typing import Any
@@ -18,6 +18,12 @@ def install() -> None:
     if dist.is_available():
         _translate_groups()
 
+    @around(torch.profiler.profiler._KinetoProfile, "prepare_trace")
+    def _(original: Any, profile: Any) -> None:
+        if profile.use_device == "cuda":
+            profile.use_device = "tpu"
+        original(profile)
+
 
 def _rename_argument(owner: Any, name: str, argument: str) -> None:
     signature = inspect.signature(getattr(owner, name))
@@ -25,8 +31,11 @@ def _rename_argument(owner: Any, name: str, argument: str) -> None:
     @around(owner, name)
     def _(original: Any, *args: Any, **kwargs: Any) -> Any:
         bound = signature.bind(*args, **kwargs)
-        if bound.arguments.get(argument, signature.parameters[argument].default) == "cuda":
+        given = bound.arguments.get(argument, signature.parameters[argument].default)
+        if given in ("cuda", "neuron"):
             bound.arguments[argument] = "tpu"
+        if given == "neuron" and "dtype" in signature.parameters:  # CUDA's default is not its.
+            bound.arguments["dtype"] = bound.arguments.get("dtype") or torch.bfloat16
         return original(*bound.args, **bound.kwargs)
 
 
@@ -39,6 +48,8 @@ def _translate_groups() -> None:
     def _(original: Any, cls: type, name: Any) -> Any:
         if isinstance(name, str) and "nccl" in name.lower():
             name = name.lower().replace("nccl", NAME).replace("cuda:", "tpu:")
+        if isinstance(name, str):
+            name = name.replace("neuron:", "tpu:").replace("neuron", NAME)
         return original(cls, name)
 
     @around(dist.BackendConfig, "__init__")

@@ -34,6 +34,8 @@ def install() -> None:
         library = KNOWN.get(name.partition(".")[0]) if level == 0 else None
         if library and library.needs_cuda and is_users(sys._getframe(1).f_code.co_filename):
             raise CudaOnlyImportError(name, library.note)
+        if name == "torch_neuronx" and is_users(sys._getframe(1).f_code.co_filename):
+            return torch.get_device_module("tpu")
         return original(name, globals, locals, fromlist, level)
 
     builtins.__import__ = checked_import

@@ -3,7 +3,7 @@
 import logging
 import threading
 
-from torch_pjrt import _C, _decompositions, _nvidia, _platform, _printing
+from torch_pjrt import _C, _decompositions, _platform, _printing
 from torch_pjrt._distributed import job, joining
 from torch_pjrt._kernels import flash_attention as _flash_attention
 from torch_pjrt._settings import read_settings
@@ -13,6 +13,7 @@ log = logging.getLogger("torch_pjrt")
 _lock = threading.Lock()
 _platform_name: str | None = None
 _failure: str | None = None
+_has_joined = False
 _keeps_journal = False
 _small_bytes: int | None = None
 
@@ -25,19 +26,11 @@ def init() -> None:
     with _lock:
         if _platform_name:
             return
-        if _failure is None:
+        # What stopped it may pass, as when another process held the chip. But a job meets once.
+        if _failure is None or not _has_joined:
             try:
-                platform = _platform.find_platform()
-                if platform.name == "cuda":
-                    _nvidia.load_libraries()
-                settings = read_settings(platform, _small_bytes)
-                settings.journal = _keeps_journal
-                if (own := job.current()) and not is_dry_run():
-                    joining.join(own, settings)
-                _C.open(settings)
-                _flash_attention.install()
+                platform, _failure = _open(), None
             except RuntimeError as error:
-                # A plugin that failed may be half started, so it is not tried again.
                 _failure = f'cannot open the "tpu" device: {error}'
         if _failure is not None:
             raise RuntimeError(_failure)
@@ -46,6 +39,19 @@ def init() -> None:
         _platform_name = platform.name
     if _platform_name == "cpu" and not is_dry_run():
         log.warning('torch-pjrt: the "tpu" device is running on XLA\'s CPU plugin, not on a TPU')
+
+
+def _open() -> _platform.Platform:
+    global _has_joined
+    platform = _platform.find_platform()
+    settings = read_settings(platform, _small_bytes)
+    settings.journal = _keeps_journal
+    if (own := job.current()) and not is_dry_run():
+        _has_joined = True
+        joining.join(own, settings)
+    _flash_attention.install()
+    _C.open(settings)
+    return platform
 
 
 def keep_journal(small_bytes: int | None = None) -> None:

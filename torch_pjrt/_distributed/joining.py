@@ -2,7 +2,7 @@
 
 import os
 
-from torch_pjrt import _C, _platform, _targets
+from torch_pjrt import _C, _neuron, _platform, _targets
 from torch_pjrt._distributed import slice as tpu_slice
 from torch_pjrt._distributed.job import Job, gather
 
@@ -17,6 +17,8 @@ def join(job: Job, settings: _C.Settings) -> None:
         os.environ.update(tpu_slice.variables(job, store))
         grid = tuple(map(int, os.environ["TPU_PROCESS_BOUNDS"].split(",")))
         settings.slice_name = _targets.topology(_platform.generation(), grid)
+    elif settings.platform == "neuron":
+        os.environ.update(_neuron.variables(job))
     else:
         gpus = max(_platform.chip_count(), 1)
         settings.add_client_option("visible_devices", [job.local_rank % gpus])

@@ -3,12 +3,13 @@
 #include <bit>
 
 #include "ops/core/trace.h"
+#include "runtime/limits.h"
 
 namespace torch_pjrt::ops {
 namespace {
 
 // Starting afresh costs only lowering: programs are keyed by their fragments' text.
-constexpr size_t kMostSignatures = size_t{1} << 16;
+constexpr size_t kSignaturesPerProgram = 32;
 
 }  // namespace
 
@@ -43,7 +44,7 @@ LoweredPtr Signatures::lower(const Key& key, const Lowering& lowering, const Cal
   Traced traced = trace(environment_, lowering, call, numbers, reads);
 
   const std::scoped_lock lock(mutex_);
-  if (++size_ > kMostSignatures) {
+  if (++size_ > kSignaturesPerProgram * runtime::most_programs) {
     trees_.clear();
     size_ = 1;
   }

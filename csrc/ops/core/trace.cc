@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "ops/core/lowering.h"
+#include "stablehlo/limited.h"
 
 namespace torch_pjrt::ops {
 namespace {
@@ -42,12 +43,18 @@ class Tracer {
   }
 
   LoweredPtr run(const Lowering& lowering) {
+    const Limited limited(family == Family::kNeuron);
+    asked_family = Limited::is_on();
     try {
       Results results = lowering(call);
       fit_destinations(results);
       return finish(results, false);
     } catch (const Stop& stop) {
       return stop.lowered;
+    } catch (const Limited::Refusal& refusal) {
+      auto lowered = std::make_shared<Lowered>();
+      lowered->unsupported = refusal.what();
+      return lowered;
     }
   }
 

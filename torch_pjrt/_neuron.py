@@ -1,0 +1,83 @@
+"""Amazon's Trainium: its cores, and the variables that its plugin reads."""
+
+import os
+import re
+import shutil
+import sys
+from importlib import metadata
+from pathlib import Path
+
+from torch_pjrt import _environment
+from torch_pjrt._distributed.job import Job
+
+DEVICES = Path("/sys/devices/virtual/neuron_device")
+
+_MOST_CORES = 4096
+_ROOT_PORT = 62182
+
+
+def parse_cores(text: str) -> list[int]:
+    """From numbers and ranges, such as "0-3,8"."""
+    cores: list[int] = []
+    for part in text.split(","):
+        match = re.fullmatch(r"\s*([0-9]{1,4})\s*(?:-\s*([0-9]{1,4})\s*)?", part)
+        span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
+        if not span or len(cores) + len(span) > _MOST_CORES:
+            raise RuntimeError(f"NEURON_RT_VISIBLE_CORES must be like 0-3 or 0,2, got {text!r}")
+        cores += span
+    return cores
+
+
+def _cores_by_chip() -> list[int]:
+    counts = []
+    for file in DEVICES.glob("neuron*/core_count"):
+        try:
+            counts.append(int(file.read_text()))
+        except (OSError, ValueError):  # Older drivers let only root read it.
+            counts.append(2)
+    return counts
+
+
+def visible_cores() -> list[int]:
+    if text := _environment.text("NEURON_RT_VISIBLE_CORES"):
+        return parse_cores(text)
+    # From Trainium 2, a chip's eight cores are paired by default.
+    group = _environment.integer("NEURON_LOGICAL_NC_CONFIG", 2, 1, 8)
+    total = sum(count // group if count == 8 else count for count in _cores_by_chip())
+    return list(range(_environment.integer("NEURON_RT_NUM_CORES", total, 0, _MOST_CORES)))
+
+
+def prepare() -> str:
+    """Sets the compiler up, and gives what its output depends on."""
+    flags = _environment.text("NEURON_CC_FLAGS")
+    if not re.search(r"--auto-cast[= ]", flags):  # Else float32 products may round to bfloat16.
+        flags += " --auto-cast=none"
+    if "int64" not in flags and max(_cores_by_chip(), default=0) > 2:  # Else int64 is narrowed.
+        flags += " --native-int64"
+    os.environ["NEURON_CC_FLAGS"] = flags.strip()
+    if not shutil.which("neuronx-cc"):  # The plugin runs it from PATH.
+        os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), os.path.dirname(sys.executable)])
+    try:
+        version = metadata.version("neuronx-cc")
+    except metadata.PackageNotFoundError:
+        version = ""
+    return f"{version} {flags.strip()} {_environment.text('NEURON_LOGICAL_NC_CONFIG')}"
+
+
+def variables(job: Job) -> dict[str, str]:
+    """Those that give a rank one core of the job's."""
+    cores = visible_cores()
+    if len(cores) == 1 and _environment.text("NEURON_RT_VISIBLE_CORES"):
+        cores *= job.local_size  # The launcher has chosen one for each rank.
+    if job.local_size > len(cores):
+        raise RuntimeError(
+            f"this host runs {job.local_size} ranks, but has {len(cores)} NeuronCores; "
+            "start one rank for each"
+        )
+    root = f"{_environment.text('MASTER_ADDR', 'localhost')}:{_ROOT_PORT}"
+    return {
+        "NEURON_RT_VISIBLE_CORES": str(cores[job.local_rank]),
+        "NEURON_PJRT_PROCESS_INDEX": str(job.rank),
+        "NEURON_PJRT_PROCESSES_NUM_DEVICES": ",".join(["1"] * job.size),
+        "NEURON_RT_ROOT_COMM_ID": _environment.text("NEURON_RT_ROOT_COMM_ID", root),
+    }

@@ -1,0 +1,1 @@
+"""`torch-pjrt selftest`: a platform against the CPU."""
