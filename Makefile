@@ -5,7 +5,14 @@ CXX_FILES := $(shell find csrc tests -name '*.cc' -o -name '*.h')
 # clang-tidy reads the C++ that differs from this commit; `make tidy` reads it all.
 TIDY_BASE ?= HEAD~1
 
-.PHONY: demo test test-slow lint tidy format conformance bench bench-ddp costs build clean
+# The torch that `make wheel` builds for.
+TORCH ?= 2.13.0
+SECONDS ?= 600
+SANITIZED_TESTS := tests/device tests/ops tests/execution tests/faults tests/tools tests/hardware
+comma := ,
+
+.PHONY: demo test test-slow test-hardware test-upstream asan tsan fuzz wheel test-wheel lint tidy \
+  format conformance bench bench-ddp bench-scaling costs build clean
 
 demo: build
 	$(BIN)/python examples/fine_tune.py
@@ -16,6 +23,42 @@ test: lint
 test-slow: build
 	$(BIN)/pytest -n 2 -m slow $(ARGS)
 
+test-hardware: build
+	$(BIN)/python -m tests.hardware -n 2 $(or $(ARGS),tests/device tests/faults tests/models)
+
+test-upstream: build
+	$(BIN)/python -m tests.upstream $(ARGS)
+
+# The folder, the sanitizers and the targets. With no build type, nothing is optimised.
+sanitized = PATH="$(CURDIR)/$(BIN):$$PATH" && cmake -S . -B build/$(1) -G Ninja \
+  -DTORCH_PJRT_SANITIZE=$(2) -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python" && ninja -C build/$(1) $(3)
+in_scratch = scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT &&
+
+asan: build
+	$(call sanitized,asan,address$(comma)undefined)
+	$(in_scratch) build/asan/tests/native/native_threads build/asan/tests/native/libfake_plugin.so $$scratch 10
+	SANITIZED_BUILD="$(CURDIR)/build/asan" PYTHONPATH="$(CURDIR)/tests/sanitized" \
+	  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	  ASAN_OPTIONS=detect_leaks=0:verify_asan_link_order=0:malloc_context_size=0 \
+	  $(BIN)/pytest -n 2 --capture=sys $(or $(ARGS),$(SANITIZED_TESTS))
+
+tsan: .venv/tools
+	$(call sanitized,tsan,thread,native_threads fake_plugin)
+	$(in_scratch) TSAN_OPTIONS=halt_on_error=1 setarch -R build/tsan/tests/native/native_threads \
+	  build/tsan/tests/native/libfake_plugin.so $$scratch 60
+
+fuzz: build
+	$(BIN)/pip install atheris
+	$(call sanitized,asan,address$(comma)undefined,native_fuzz)
+	$(in_scratch) { build/asan/tests/native/native_fuzz $$scratch $(SECONDS) & \
+	  $(BIN)/python -m tests.fuzz $(SECONDS) && wait $$!; }
+
+wheel:
+	PYTHON=$(PYTHON) scripts/build-wheel $(TORCH)
+
+test-wheel: wheel
+	scripts/test-wheel $(TORCH)
+
 conformance: build
 	$(BIN)/python -m tests.conformance $(ARGS)
 
@@ -24,6 +67,9 @@ bench: build
 
 bench-ddp: build
 	GLOO_SOCKET_IFNAME=lo $(BIN)/torchrun --master-addr 127.0.0.1 --nproc-per-node 2 -m benchmarks.ddp
+
+bench-scaling: build
+	$(BIN)/python -m benchmarks.scaling
 
 costs: build
 	$(BIN)/python -m benchmarks.tpu_costs $(ARGS)

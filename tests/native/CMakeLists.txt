@@ -1,0 +1,5 @@
+add_library(fake_plugin MODULE fake_plugin.cc)
+foreach(name threads fuzz)
+  add_executable(native_${name} ${name}.cc)
+  target_link_libraries(native_${name} PRIVATE core pjrt Threads::Threads ${CMAKE_DL_LIBS})
+endforeach()
