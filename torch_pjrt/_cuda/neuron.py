@@ -25,7 +25,7 @@ def install() -> None:
     def attribute(name: str) -> Any:
         return _device if name == "neuron" and is_users_call() else find_attribute(name)
 
-    torch.__getattr__ = attribute
+    torch.__getattr__ = attribute  # type: ignore[method-assign]
 
     @around(torch.serialization, "default_restore_location")
     def _(original: Any, storage: Any, location: str) -> Any:

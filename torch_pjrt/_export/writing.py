@@ -124,7 +124,7 @@ def _program_of(model: Any, args: Any, kwargs: Any) -> tuple[ExportedProgram, An
     has_examples = args is not None or kwargs is not None
     if isinstance(model, ExportedProgram):
         if not has_examples and model.example_inputs is not None:
-            return model, *model.example_inputs
+            return model, model.example_inputs[0], model.example_inputs[1]
     elif not isinstance(model, torch.nn.Module):
         raise TypeError(
             f"export: expected a module or an ExportedProgram, got {type(model).__name__}"

@@ -76,7 +76,9 @@ _OPS: dict[str, Callable[[torch.Tensor], Any]] = {
     "convolution": lambda x: F.conv2d(_image(x), x.flatten()[:108].view(4, 3, 3, 3), padding=1),
     "pooling": lambda x: F.max_pool2d(_image(x), 2) + F.avg_pool2d(_image(x), 2),
     "interpolate": lambda x: F.interpolate(_image(x), scale_factor=2, mode="bilinear"),
-    "attention": lambda x: F.scaled_dot_product_attention(*[_image(x)] * 3, is_causal=True),
+    "attention": lambda x: F.scaled_dot_product_attention(
+        _image(x), _image(x), _image(x), is_causal=True
+    ),
     "embedding": lambda x: F.embedding(_ids(x) // 2, x),
     "index_add": lambda x: x.index_add(0, _ids(x) // 3, x),
     "masks": lambda x: x[x > 0.5],

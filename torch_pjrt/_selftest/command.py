@@ -64,7 +64,7 @@ def _run(section: str, timeout: float, folder: Path) -> Results:
         with log.open("ab") as output:
             for path, variables in zip(notes, ranks, strict=True):
                 path.touch()
-                command = [sys.executable, "-m", "torch_pjrt._selftest.child", section, path]
+                command = [sys.executable, "-m", "torch_pjrt._selftest.child", section, str(path)]
                 env = {**os.environ, **own, **variables}
                 processes.append(subprocess.Popen(command, env=env, stdout=output, stderr=output))
         ending = _wait(processes, timeout)
