@@ -100,10 +100,11 @@ class Session final : public libkineto::IActivityProfilerSession {
     for (const auto& [device, tracks] : tracks_) {
       for (int track = 0; track < tracks.size(); ++track) {
         constexpr std::array kNames{"launches", "transfers", "compiles"};
-        infos.push_back({.id = track,
-                         .sortIndex = track,
-                         .deviceId = device,
-                         .name = kNames.at(std::min(track, kFirstCompileTrack))});
+        // The order of the arguments differs between versions of torch.
+        libkineto::ResourceInfo info{0, 0, 0, kNames.at(std::min(track, kFirstCompileTrack))};
+        info.id = info.sortIndex = track;
+        info.deviceId = device;
+        infos.push_back(info);
       }
     }
     return infos;

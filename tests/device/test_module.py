@@ -22,6 +22,8 @@ def test_the_accelerator_is_this_device():
 def test_public_names_are_those_of_torch_cuda():
     assert {n for n in torch.tpu.__all__ if not hasattr(torch.cuda, n)} == {
         "counters",
+        "fallbacks",
+        "programs",
         "get_amp_supported_dtype",
         "get_memory_info",
     }
