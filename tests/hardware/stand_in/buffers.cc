@@ -1,6 +1,7 @@
 // Transfers and launches: layouts, delays, the memory limit, and errors that results inherit.
 #include <atomic>
 #include <cstring>
+#include <deque>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -24,7 +25,8 @@ struct Facts {
 std::mutex mutex;
 auto& buffers = *new std::map<PJRT_Buffer*, Facts>;
 std::atomic<int64_t> used;
-std::atomic<int> launches_in_flight;
+// For each launch in flight, the bytes that are free once it is done.
+auto& awaited = *new std::deque<int64_t>;
 
 std::chrono::milliseconds delay() {
   static const std::chrono::milliseconds chosen(number("delay"));
@@ -60,14 +62,12 @@ Facts facts_of(PJRT_Buffer* buffer) {
 PJRT_Error* destroy(PJRT_Buffer_Destroy_Args* args) {
   std::unique_lock lock(mutex);
   const int64_t bytes = buffers.extract(args->buffer).mapped().bytes;
-  lock.unlock();
-  if (launches_in_flight == 0 || !setting("memory")) {
+  if (awaited.empty()) {
     used -= bytes;
   } else {
-    auto forget = make<PJRT_Event_Destroy_Args>();
-    forget.event = later(nullptr, 0ms, false, [bytes] { used -= bytes; });
-    GetPjrtApi()->PJRT_Event_Destroy(&forget);
+    awaited.back() += bytes;
   }
+  lock.unlock();
   return real->PJRT_Buffer_Destroy(args);
 }
 
@@ -148,9 +148,15 @@ PJRT_Error* execute(PJRT_LoadedExecutable_Execute_Args* args) {
     if (donated.is_deleted) used -= std::exchange(facts.bytes, 0);
   }
   for (PJRT_Buffer* result : std::span(args->output_lists[0], results)) keep(result, fails);
-  ++launches_in_flight;
+  std::unique_lock lock(mutex);
+  awaited.push_back(0);
+  lock.unlock();
   PJRT_Event*& done = args->device_complete_events[0];
-  done = later(done, strikes("slow launch") ? 10min : delay(), fails, [] { --launches_in_flight; });
+  done = later(done, strikes("slow launch") ? 10min : delay(), fails, [] {
+    const std::scoped_lock held(mutex);
+    used -= awaited.front();
+    awaited.pop_front();
+  });
   return nullptr;
 }
 
