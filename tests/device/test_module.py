@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.support import DEVICE, assert_close, counting, run_for_json, sample
-from torch_pjrt import _C
-from torch_pjrt import _platform
+from torch_pjrt import _C, _platform
 
 
 def test_the_accelerator_is_this_device():
