@@ -138,6 +138,7 @@ def test_wrong_arguments_name_both_sides():
         ("tests::b", PRODUCT.rstrip("}\n "), "bracket missing, from line 9"),
         ("tests::c", PRODUCT.replace("<4x", "<?x"), "fixed sizes"),
         ("tests::d", "", "no func.func"),
+        ("tests::e", PRODUCT.replace("<4x", f"<{2**64}x"), "fewer than 2"),
     ],
 )
 def test_a_bad_definition_says_why(name, text, words):

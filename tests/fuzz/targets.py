@@ -1,6 +1,7 @@
 """Each parser, with inputs to start from and the errors by which it may refuse one."""
 
 import contextlib
+import json
 import os
 import shutil
 from pathlib import Path
@@ -29,6 +30,7 @@ def stablehlo(folder):
 
 def settings(folder):
     from torch_pjrt import _environment, _neuron, _options, _targets
+    from torch_pjrt._distributed.slice import _grid
 
     readers = [
         _options.parse,
@@ -37,10 +39,11 @@ def settings(folder):
         lambda _: _environment.size("FUZZED", "1G"),
         lambda _: _environment.integer("FUZZED", 1, 1, 8),
         lambda _: _environment.flag("FUZZED"),
+        lambda _: _grid("v5p", 8),
     ]
 
     def parse(data):
-        os.environ["FUZZED"] = text_of(data)
+        os.environ["FUZZED"] = os.environ["TPU_TOPOLOGY"] = text_of(data)
         for read in readers:
             with contextlib.suppress(RuntimeError):
                 read(text_of(data))
@@ -50,6 +53,7 @@ def settings(folder):
         '{"a": [1]}',
         "0-3,8",
         "v6e-16",
+        "2x2x2",
         "v5p:2x2x4",
         "1.5 GiB",
         "²",
@@ -71,18 +75,43 @@ def prices(folder):
 
 
 def exports(folder):
+    """Damaged bytes are hardly ever JSON, so each pair of bytes replaces one of its values."""
+    import torch
+
     import torch_pjrt
 
     copy = Path(shutil.copytree(EXPORT, folder / "export"))
+    whole = (EXPORT / "program.json").read_text()
+    odd = [None, True, 0, -1, 2**70, 0.5, "", "add", "\ud800", [], [0], [[]], {}, {"value": 1}]
+
+    def places(value):
+        for key in value if isinstance(value, dict) else range(len(value)):
+            yield value, key
+            if isinstance(value[key], dict | list):
+                yield from places(value[key])
 
     def parse(data):
-        (copy / "program.json").write_bytes(data)
+        manifest = json.loads(whole)
+        for where, what in zip(data[:8:2], data[1::2], strict=False):
+            found = list(places(manifest))
+            choices = odd + [parent[key] for parent, key in found]
+            parent, key = found[where % len(found)]
+            parent[key] = json.loads(json.dumps(choices[what % len(choices)]))
+        (copy / "program.json").write_text(json.dumps(manifest))
         with contextlib.suppress(ValueError, FileNotFoundError):
-            torch_pjrt.load(copy)
+            torch_pjrt.load(copy)(torch.ones(2, 5, dtype=torch.int64))
 
-    return parse, [
-        b"".join((EXPORT / "program.json").read_bytes().split(b"\n")).replace(b"  ", b"")
-    ]
+    return parse, [b""]
+
+
+def scripts(folder):
+    from torch_pjrt._check import sources
+
+    def parse(data):
+        (folder / "script.py").write_bytes(data)
+        sources.scan({str(folder / "script.py")})
+
+    return parse, [b"# coding: latin-1\nimport torch.cuda\r\nx = (a\n.cuda('cuda:0'), 'nccl')\n"]
 
 
 def device_names(folder):
@@ -90,11 +119,12 @@ def device_names(folder):
     import torch
 
     def parse(data):
+        rest = text_of(data)
         with contextlib.suppress(RuntimeError):
-            index = torch.device("neuron" + text_of(data)).index
-            assert index == (int(data[1:].replace(b"\0", b"")) if text_of(data)[1:] else None)
+            for name in ("cuda", "neuron"):
+                assert torch.device(name + rest) == torch.device("tpu" + rest)
 
     return parse, [b"", b":0", b":127"]
 
 
-TARGETS = {t.__name__: t for t in (stablehlo, settings, prices, exports, device_names)}
+TARGETS = {t.__name__: t for t in (stablehlo, settings, prices, exports, scripts, device_names)}

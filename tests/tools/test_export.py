@@ -156,6 +156,9 @@ def cut(path):
     [
         (lambda f: edit_manifest(f, version=2), "format version 2.*upgrade"),
         (lambda f: edit_manifest(f, inputs=3), "program.json is damaged"),
+        (lambda f: edit_manifest(f, outputs={"set": []}), "program.json is damaged"),
+        (lambda f: edit_manifest(f, written=[99]), r"damaged.*writes \[99\]"),
+        (lambda f: edit_manifest(f, draws=True), "takes and gives .* but program.json lists"),
         (lambda f: cut(f / "program.json"), "cannot read .*program.json"),
         (lambda f: cut(f / "weights.safetensors"), "cannot read .*weights.safetensors"),
         (lambda f: [cut(path) for path in f.glob("*.mlir")], r"\.mlir: the StableHLO"),

@@ -39,10 +39,12 @@ class Exported:
         self._manifest = manifest = layout.read_manifest(folder)
         try:
             self._arguments, self._keywords = manifest["inputs"]["tuple"]
-            self._texts, self._digest = _read_texts(folder, manifest["checks"])
-            self.weights = layout.read_weights(folder, dict(manifest["weights"]), self._device)
-        except (KeyError, TypeError, AttributeError) as error:
+            counts, checks = _counts(manifest), _checks(manifest)
+            weights = dict(manifest["weights"])
+        except (KeyError, TypeError, AttributeError, ValueError, RuntimeError) as error:
             raise ValueError(f"load: {folder / layout.MANIFEST} is damaged: {error!r}") from None
+        self._texts, self._digest = _read_texts(folder, checks, counts)
+        self.weights = layout.read_weights(folder, weights, self._device)
         self._texts = _loaded.setdefault(self._digest, self._texts)
 
     @torch.compiler.disable
@@ -62,7 +64,27 @@ class Exported:
         return outputs
 
 
-def _read_texts(folder: Path, checks: dict[str, Any]) -> tuple[_Texts, str]:
+def _counts(manifest: dict[str, Any]) -> tuple[int, int]:
+    """How many tensors @main takes and gives, without its checks'."""
+    weights = {"dict": [[name, {"tensor": spec}] for name, spec in manifest["weights"]]}
+    given, written = trees.specs({"list": [manifest["inputs"], weights]}), manifest["written"]
+    if not set(written) <= set(range(len(given))) or any(type(p) is not int for p in written):
+        raise ValueError(f"it has {len(given)} arguments, but writes {written}")
+    taken, made = (
+        sum(0 not in spec["shape"] for spec in specs)
+        for specs in (given, trees.specs(manifest["outputs"]))
+    )
+    return taken + bool(manifest["draws"]), made + len(written)
+
+
+def _checks(manifest: dict[str, Any]) -> dict[str, list[tuple[str, str]]]:
+    listed = {layout.PORTABLE: manifest["checks"][layout.PORTABLE], **manifest["checks"]}
+    return {family: [(str(a), str(b)) for a, b in pairs] for family, pairs in listed.items()}
+
+
+def _read_texts(
+    folder: Path, checks: dict[str, list[tuple[str, str]]], counts: tuple[int, int]
+) -> tuple[_Texts, str]:
     texts, digest = _Texts(), hashlib.sha256(json.dumps(checks).encode())
     modules: dict[str, _C.Module] = {}
     for for_tpu, wanted in ((False, _C.family()), (True, "tpu")):
@@ -71,9 +93,15 @@ def _read_texts(folder: Path, checks: dict[str, Any]) -> tuple[_Texts, str]:
             source = layout.read_text(folder, family)
             digest.update(source.encode())
             try:
-                modules[family] = Text(source).module()
+                text = Text(source)
+                found = len(text.parameters), len(text.results) - bool(checks[family])
+                if found != counts:
+                    raise ValueError(
+                        f"it takes and gives {found} tensors, but {layout.MANIFEST} lists {counts}"
+                    )
             except ValueError as error:
                 raise ValueError(f"load: {folder / layout.program_name(family)}: {error}") from None
+            modules[family] = text.module()
             for kind, message in checks[family]:
                 modules[family].add_check(kind, message)
         texts[for_tpu] = modules[family]

@@ -41,6 +41,20 @@ def flatten(value: Any, tensors: list[torch.Tensor]) -> Tree:
     return {type(children).__name__: [flatten(child, tensors) for child in children]}
 
 
+def specs(tree: Tree) -> list[dict[str, Any]]:
+    """Those of its tensors. Raises for a tree that `flatten` cannot have made."""
+    ((kind, content),) = tree.items()
+    if kind == "tensor":
+        like = torch.empty(content["shape"], dtype=getattr(torch, content["dtype"]), device="meta")
+        if spec_of(like) != content:
+            raise ValueError(f"{content} describes no tensor")
+        return [content]
+    if kind == "value":
+        return []
+    children = {"dict": lambda pairs: dict(pairs).values(), "tuple": iter, "list": iter}[kind]
+    return [spec for child in children(content) for spec in specs(child)]
+
+
 def build(tree: Tree, tensors: Iterator[torch.Tensor], device: torch.device) -> Any:
     """Empty tensors are not among those given."""
     ((kind, content),) = tree.items()

@@ -1,6 +1,7 @@
 """Reads as much of a StableHLO module as calling it takes. The compiler reads the rest."""
 
 import hashlib
+import math
 import re
 from collections.abc import Iterator
 
@@ -94,5 +95,8 @@ def _types(signature: str) -> list[_C.Type]:
     for match in _TENSOR.finditer(re.sub(_STRING, "", signature)):
         if "?" in match[1] or match[2] not in _DTYPES:
             raise ValueError(f"@main needs fixed sizes and PyTorch's dtypes, got {match[0]}")
-        types.append(_C.Type(_DTYPES[match[2]], [int(n) for n in match[1].split("x") if n]))
+        sizes = [int(n) for n in match[1].split("x") if n]
+        if math.prod(filter(None, sizes)) >= 2**40:
+            raise ValueError(f"@main's tensors need fewer than 2**40 elements, got {match[0]}")
+        types.append(_C.Type(_DTYPES[match[2]], sizes))
     return types
