@@ -78,7 +78,7 @@ def exports(folder):
     """Damaged bytes are hardly ever JSON, so each pair of bytes replaces one of its values."""
     import torch
 
-    import torch_pjrt
+    from torch_pjrt._export.running import Exported
 
     copy = Path(shutil.copytree(EXPORT, folder / "export"))
     whole = (EXPORT / "program.json").read_text()
@@ -99,7 +99,7 @@ def exports(folder):
             parent[key] = json.loads(json.dumps(choices[what % len(choices)]))
         (copy / "program.json").write_text(json.dumps(manifest))
         with contextlib.suppress(ValueError, FileNotFoundError):
-            torch_pjrt.load(copy)(torch.ones(2, 5, dtype=torch.int64))
+            Exported(copy, "tpu")(torch.ones(2, 5, dtype=torch.int64))
 
     return parse, [b""]
 

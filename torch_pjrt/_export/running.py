@@ -79,6 +79,7 @@ def _counts(manifest: dict[str, Any]) -> tuple[int, int]:
 
 def _checks(manifest: dict[str, Any]) -> dict[str, list[tuple[str, str]]]:
     listed = {layout.PORTABLE: manifest["checks"][layout.PORTABLE], **manifest["checks"]}
+    json.dumps(listed, ensure_ascii=False).encode()  # Raises for half of a surrogate pair.
     return {family: [(str(a), str(b)) for a, b in pairs] for family, pairs in listed.items()}
 
 
