@@ -3,6 +3,7 @@
 
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdint>
 #include <optional>
@@ -39,11 +40,13 @@ inline std::optional<std::string> receive_frame(int socket) {
         size, [&](size_t done, size_t left) { return recv(socket, into + done, left, 0); });
   };
   uint64_t size = 0;
-  constexpr uint64_t kMostBytes = uint64_t{1} << 32;  // Twice what a protobuf can hold.
-  if (!receive(reinterpret_cast<char*>(&size), sizeof size) || size > kMostBytes)
-    return std::nullopt;
-  std::string message(size, '\0');
-  if (!receive(message.data(), size)) return std::nullopt;
+  if (!receive(reinterpret_cast<char*>(&size), sizeof size)) return std::nullopt;
+  std::string message;
+  // It grows as bytes come, so that a damaged size takes no memory.
+  for (size_t done = 0; done < size; done = message.size()) {
+    message.resize(std::min<uint64_t>(size, (2 * done) + 4096));
+    if (!receive(message.data() + done, message.size() - done)) return std::nullopt;
+  }
   return message;
 }
 

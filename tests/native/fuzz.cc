@@ -49,7 +49,7 @@ void try_cache(const std::filesystem::path& folder) {
 }
 
 void try_frames() {
-  const std::string message = noise(40);
+  const std::string message = noise(below(16) == 0 ? 20'000 : 40);
   const uint64_t size = message.size();
   const std::string whole =
       std::string(reinterpret_cast<const char*>(&size), sizeof size) + message;

@@ -83,6 +83,16 @@ def _checks(manifest: dict[str, Any]) -> dict[str, list[tuple[str, str]]]:
     return {family: [(str(a), str(b)) for a, b in pairs] for family, pairs in listed.items()}
 
 
+def _check_fit(text: Text, counts: tuple[int, int], checks: int) -> None:
+    found = len(text.parameters), len(text.results) - bool(checks)
+    if found != counts:
+        raise ValueError(
+            f"it takes and gives {found} tensors, but {layout.MANIFEST} lists {counts}"
+        )
+    if checks and (text.results[-1].dtype, text.results[-1].dims) != ("int64", [2 * checks]):
+        raise ValueError(f"it does not have the {checks} checks that {layout.MANIFEST} lists")
+
+
 def _read_texts(
     folder: Path, checks: dict[str, list[tuple[str, str]]], counts: tuple[int, int]
 ) -> tuple[_Texts, str]:
@@ -95,11 +105,7 @@ def _read_texts(
             digest.update(source.encode())
             try:
                 text = Text(source)
-                found = len(text.parameters), len(text.results) - bool(checks[family])
-                if found != counts:
-                    raise ValueError(
-                        f"it takes and gives {found} tensors, but {layout.MANIFEST} lists {counts}"
-                    )
+                _check_fit(text, counts, len(checks[family]))
             except ValueError as error:
                 raise ValueError(f"load: {folder / layout.program_name(family)}: {error}") from None
             modules[family] = text.module()
