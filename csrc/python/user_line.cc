@@ -13,6 +13,30 @@ constexpr size_t kMostRemembered = 1 << 16;
 // Autograd nodes of views, which have no line, that may come between two ops.
 constexpr uint64_t kMostViews = 64;
 
+// The lines of recent autograd nodes. A map's small, long-lived blocks would fragment the heap.
+class NodeLines {
+ public:
+  void note(uint64_t node, graph::CallSite site) {
+    Slot& slot = slots_[node % kMostRemembered];
+    if (slot.node != node) slot = {node, site};
+  }
+
+  // A view takes the next op's.
+  std::optional<graph::CallSite> find(uint64_t node) const {
+    for (uint64_t next = node; next - node < kMostViews; ++next) {
+      if (const Slot& slot = slots_[next % kMostRemembered]; slot.node == next) return slot.site;
+    }
+    return std::nullopt;
+  }
+
+ private:
+  struct Slot {
+    std::optional<uint64_t> node;
+    graph::CallSite site = graph::kUnknownSite;
+  };
+  std::vector<Slot> slots_{kMostRemembered};
+};
+
 // The innermost line outside installed packages, or failing that the innermost of all; and which.
 std::pair<graph::CallSite, bool> innermost_line() {
   const py::gil_scoped_acquire gil;
@@ -45,8 +69,8 @@ graph::CallSite user_line() {
   const bool has_journal = backend::context().settings.journal;
   std::optional<graph::Journal::Pause> pause;
   if (has_journal) pause.emplace();
-  const py::gil_scoped_acquire gil;  // It guards the map too.
-  static auto& by_node = *new std::map<uint64_t, graph::CallSite>;
+  const py::gil_scoped_acquire gil;  // It guards the statics too.
+  static auto& by_node = *new NodeLines;
   static graph::CallSite latest = graph::kUnknownSite;  // For threads that run only hooks.
   const auto [found, is_users] = innermost_line();
   if (is_users) latest = found;
@@ -56,15 +80,11 @@ graph::CallSite user_line() {
   const auto node = torch::autograd::get_current_node();
   if (!node) {
     // An op's autograd node is made just before its kernel runs.
-    by_node.try_emplace(at::sequence_number::peek() - 1, site);
-    if (by_node.size() > kMostRemembered) by_node.erase(by_node.begin());
+    by_node.note(at::sequence_number::peek() - 1, site);
     return site;
   }
-  // A backward op takes its forward's line, and a view's takes the next op's.
-  const auto forward = by_node.lower_bound(node->sequence_nr());
-  const bool is_known =
-      forward != by_node.end() && forward->first - node->sequence_nr() < kMostViews;
-  return is_known && !is_users ? forward->second : site;
+  // A backward op takes its forward's line.
+  return is_users ? site : by_node.find(node->sequence_nr()).value_or(site);
 }
 
 }  // namespace torch_pjrt

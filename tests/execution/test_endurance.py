@@ -42,7 +42,8 @@ def test_memory_is_level_over_2000_programs(tmp_path):
     levels, counters, _ = distinct_programs(2000, 16, tmp_path)
     print(levels)
     assert counters["compiles"] == 2001
-    assert levels[-1] - levels[3] < 4  # MiB
+    # Tables fill and are emptied, so peaks are compared.
+    assert max(levels[5:]) - max(levels[:5]) < 4  # MiB
 
 
 @pytest.mark.slow
