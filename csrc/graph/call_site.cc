@@ -1,5 +1,6 @@
 #include "graph/call_site.h"
 
+#include <algorithm>
 #include <atomic>
 #include <mutex>
 #include <unordered_map>
@@ -21,19 +22,22 @@ Sites& sites() {
   return all;
 }
 
-std::atomic<int> flushes_with_lines{1};
+// A long step has several starts at the cap between its flushes, and an unread loop has only those.
+constexpr int kStartsPerFlush = 4;
+
+std::atomic<int> starts_with_lines{kStartsPerFlush};
 
 }  // namespace
 
 void want_lines(int flushes) {
-  if (flushes_with_lines < flushes) flushes_with_lines = flushes;
+  starts_with_lines = std::max(starts_with_lines.load(), flushes * kStartsPerFlush);
 }
 
-void count_flush() {
-  if (wants_lines()) --flushes_with_lines;
+void count_start(bool is_flush) {
+  if (wants_lines()) starts_with_lines -= is_flush ? kStartsPerFlush : 1;
 }
 
-bool wants_lines() { return flushes_with_lines.load(std::memory_order_relaxed) > 0; }
+bool wants_lines() { return starts_with_lines.load(std::memory_order_relaxed) > 0; }
 
 CallSite intern_site(const std::string& file_and_line) {
   Sites& all = sites();

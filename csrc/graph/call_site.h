@@ -15,7 +15,7 @@ std::string site_name(CallSite site);
 // Finding an op's line takes Python's lock, so it is done only while new programs are likely: for
 // some flushes after each sign of one.
 void want_lines(int flushes);
-void count_flush();
+void count_start(bool is_flush);
 bool wants_lines();
 
 }  // namespace torch_pjrt::graph

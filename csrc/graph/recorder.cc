@@ -79,6 +79,7 @@ void Recorder::succeed(Value& old, Value& next) {
 void Recorder::start(bool more_follow) {
   uploaded_bytes_ = 0;
   pending_ops_ = 0;
+  if (!nodes_.empty()) count_start(!more_follow);
   drop_dead_nodes();
   if (nodes_.empty()) return;
   // Collectives must keep their order.
@@ -103,9 +104,7 @@ void Recorder::start(bool more_follow) {
   }
   nodes_.erase(nodes_.begin(), nodes_.begin() + starts[done]);
   pending_ops_ = ops - done;
-  if (more_follow) return;
-  ++window_;
-  count_flush();
+  if (!more_follow) ++window_;
 }
 
 // A program spans the devices of one group, so it ends where another's collective comes.
