@@ -51,8 +51,10 @@ def specs(tree: Tree) -> list[dict[str, Any]]:
         return [content]
     if kind == "value":
         return []
-    children = {"dict": lambda pairs: dict(pairs).values(), "tuple": iter, "list": iter}[kind]
-    return [spec for child in children(content) for spec in specs(child)]
+    if kind not in ("dict", "tuple", "list"):
+        raise ValueError(f"{kind!r} is no kind of argument or result")
+    children = dict(content).values() if kind == "dict" else content
+    return [spec for child in children for spec in specs(child)]
 
 
 def build(tree: Tree, tensors: Iterator[torch.Tensor], device: torch.device) -> Any:
