@@ -82,6 +82,7 @@ def memory_is_freed_first():
 
 
 def interrupt_soon():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
 
 
