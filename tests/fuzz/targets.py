@@ -127,4 +127,68 @@ def device_names(folder):
     return parse, [b"", b":0", b":127"]
 
 
-TARGETS = {t.__name__: t for t in (stablehlo, settings, prices, exports, scripts, device_names)}
+def libtpu_answers(folder):
+    """Their wording is libtpu's to change, so none may be refused."""
+    from torch_pjrt._plan import figures
+
+    def parse(data):
+        assert figures.cycles_of(data) >= 0
+        assert (figures.bytes_wanted(text_of(data)) or 0) >= 0
+
+    seeds = [b'{"estimated_cycles":"1204"}', b"HLO temporaries (64.50G)", b"program   1.5M"]
+    return parse, seeds
+
+
+def products(folder):
+    """Only the core writes this text, so the bytes choose an op and its sizes."""
+    import torch
+
+    from torch_pjrt import _journal
+    from torch_pjrt._device import _state
+    from torch_pjrt._plan import work
+
+    _state.keep_journal()
+    functional = torch.nn.functional
+    cases = [
+        (torch.matmul, "ab,bc"),
+        (torch.matmul, "a,a"),
+        (torch.matmul, "abc,c"),
+        (torch.matmul, "dab,dbc"),
+        (functional.bilinear, "ab,ac,dbc"),
+        (functional.conv1d, "abc,dbe"),
+        (functional.conv2d, "abcc,dbee"),
+        (functional.conv_transpose2d, "abcc,bdee"),
+        (functional.scaled_dot_product_attention, "abcd,abed,abed"),
+    ]
+
+    def parse(data):
+        case, kind, *sizes = data.ljust(7, b"\2")[:7]
+        function, shapes = cases[case % len(cases)]
+        dtype = (torch.float32, torch.bfloat16, torch.float64, torch.complex64)[kind % 4]
+        dims = [[sizes[ord(name) - ord("a")] % 6 for name in s] for s in shapes.split(",")]
+        inputs = [torch.ones(d, dtype=dtype).to("tpu").requires_grad_() for d in dims]
+        with contextlib.suppress(RuntimeError):
+            function(*inputs).abs().sum().backward()
+        for launch in _journal.take_launches():
+            for op in _journal.ops_of(launch.program):
+                assert work.traffic(op) == (0, 1)
+                for product in work.products(op):  # The estimate divides by both.
+                    assert product.inner > 0 and product.widest > 0
+        torch.tpu.synchronize()  # libFuzzer exits without the hook that waits for compiles.
+
+    return parse, [bytes([case, 0, 2, 3, 4, 5, 1]) for case in range(len(cases))]
+
+
+TARGETS = {
+    target.__name__: target
+    for target in (
+        stablehlo,
+        settings,
+        prices,
+        exports,
+        scripts,
+        device_names,
+        libtpu_answers,
+        products,
+    )
+}

@@ -10,7 +10,7 @@ from torch_pjrt._check.findings import blamed_line
 from torch_pjrt._journal import Op, ops_of
 from torch_pjrt._plan import work
 from torch_pjrt._plan.chips import Chip, device_of
-from torch_pjrt._plan.figures import Figures, figures_of
+from torch_pjrt._plan.figures import Figures, bytes_wanted, figures_of
 from torch_pjrt._targets import Target
 
 _TILED_SHARE = 0.5  # Of the matrix unit's speed, since the softmax takes turns with it.
@@ -98,10 +98,8 @@ def _without_compiler(ops: list[Op], device: Chip, error: str) -> Figures:
     seconds = sum(_alone(op, device) for op in ops)
     if not re.search(r"RESOURCE_EXHAUSTED|HbmOom|memory space hbm|would exceed memory", error):
         return Figures(seconds)
-    if stated := re.search(r"(?:HLO temp(?:oraries)?|program) +\(?([\d.]+)([KMGT])", error):
-        needed = int(float(stated[1]) * 1024 ** " KMGT".index(stated[2]))
-    else:  # With no size given, the plan must still not fit.
-        needed = max(_C.target_memory() + 1, *(op.written_bytes for op in ops))
+    # With no size given, the plan must still not fit.
+    needed = bytes_wanted(error) or max(_C.target_memory() + 1, *(op.written_bytes for op in ops))
     return Figures(seconds, temporary_bytes=needed)
 
 
