@@ -6,6 +6,7 @@
 #include <cmath>
 #include <utility>
 
+#include "ops/dot.h"
 #include "ops/random_bits.h"
 #include "ops/reduction.h"
 
@@ -159,7 +160,7 @@ class Blocks {
   }
 
   Value product(const Value& a, const Value& b, const Dims& left, const Dims& right) const {
-    return dot_general(a, b, {left, right, {0, 1}, {0, 1}}, math_, options_.precision);
+    return dot_on(options_.family, a, b, {left, right, {0, 1}, {0, 1}}, options_.precision);
   }
 
   Value bias_at(const Value& bias, const Value& row, const Value& column) const {

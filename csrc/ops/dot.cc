@@ -3,8 +3,10 @@
 namespace torch_pjrt::ops {
 namespace {
 
-Value general_dot(const Value& left, const Value& right, const DotDims& dims) {
-  return dot_general(left, right, dims, op_math(left.dtype()), matmul_precision(left.dtype()));
+using Special = std::optional<Value>;
+
+Value general_dot(const Value& left, const Value& right, const DotDims& dims, Precision precision) {
+  return dot_general(left, right, dims, op_math(left.dtype()), precision);
 }
 
 Value multiply_and_sum(const Value& left, const Value& right, const DotDims& dims) {
@@ -19,28 +21,42 @@ Value multiply_and_sum(const Value& left, const Value& right, const DotDims& dim
   return reduce_sum(a * b, range(kept, a.rank()));
 }
 
-Rule<Value(const Value&, const Value&, const DotDims&)> dot_rule(general_dot);
+Rule<Value(const Value&, const Value&, const DotDims&, Precision)> dot_rule(general_dot);
+
+// XLA:CPU leaves a bfloat16 dot to a library that refuses a transposed left factor, and the run
+// then fails. It may fold in a transpose from any earlier op, so no lowering can rule one out.
+Special widen_bfloat16(const Value& left, const Value& right, const DotDims& dims,
+                       Precision precision) {
+  if (left.dtype() != kBF16) return std::nullopt;
+  return general_dot(convert(left, kF32), convert(right, kF32), dims, precision);
+}
+const Quirk kCpuBfloat16Dot(dot_rule, Family::kCpu, widen_bfloat16);
 
 // The TPU compiler refuses a dot of 64-bit integers.
-const Quirk kTpuInt64Dot(dot_rule, Family::kTpu,
-                         [](const Value& left, const Value& right, const DotDims& dims) {
-                           const bool wide = left.dtype() == kI64 || left.dtype() == kU64;
-                           return wide ? std::optional(multiply_and_sum(left, right, dims))
-                                       : std::nullopt;
-                         });
+Special sum_if_wide(const Value& left, const Value& right, const DotDims& dims,
+                    Precision /*precision*/) {
+  if (left.dtype() != kI64 && left.dtype() != kU64) return std::nullopt;
+  return multiply_and_sum(left, right, dims);
+}
+const Quirk kTpuInt64Dot(dot_rule, Family::kTpu, sum_if_wide);
 
 // Neuron's compiler refuses a dot of integers, or rounds it through float32.
-const Quirk kNeuronIntegerDot(dot_rule, Family::kNeuron,
-                              [](const Value& left, const Value& right, const DotDims& dims) {
-                                return is_inexact(left.dtype())
-                                           ? std::nullopt
-                                           : std::optional(multiply_and_sum(left, right, dims));
-                              });
+Special sum_if_integer(const Value& left, const Value& right, const DotDims& dims,
+                       Precision /*precision*/) {
+  if (is_inexact(left.dtype())) return std::nullopt;
+  return multiply_and_sum(left, right, dims);
+}
+const Quirk kNeuronIntegerDot(dot_rule, Family::kNeuron, sum_if_integer);
 
 }  // namespace
 
 Value dot(const Value& left, const Value& right, const DotDims& dims) {
-  return dot_rule(left, right, dims);
+  return dot_rule(left, right, dims, matmul_precision(left.dtype()));
+}
+
+Value dot_on(Family family, const Value& left, const Value& right, const DotDims& dims,
+             Precision precision) {
+  return dot_rule.on(family, left, right, dims, precision);
 }
 
 Value matmul(const Value& left, const Value& right) {

@@ -9,6 +9,10 @@ namespace torch_pjrt::ops {
 // added before rounding. Pass 16-bit operands as they are: that is what makes a TPU fast.
 Value dot(const Value& left, const Value& right, const DotDims& dims);
 
+// The same for a composite, whose padded rule runs when no lowering does.
+Value dot_on(Family family, const Value& left, const Value& right, const DotDims& dims,
+             Precision precision);
+
 // [..., m, k] by [..., k, n], with equal batch dimensions.
 Value matmul(const Value& left, const Value& right);
 

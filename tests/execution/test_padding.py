@@ -102,6 +102,16 @@ def test_an_op_that_may_refuse_padding_is_right(name):
         compare(OTHER_OPS[name], n, m)
 
 
+@pytest.mark.parametrize("op", [torch.mm, lambda a, b: attend((a @ b)[None]).sum(-1)])
+def test_bfloat16_gradients_of_padded_products(op):
+    def run(device, n):
+        a, b = (t.bfloat16().to(device).requires_grad_() for t in (sample(n, 8), sample(8, 16)))
+        return [grad.cpu() for grad in torch.autograd.grad(op(a / 8, b).sum(), (a, b))]
+
+    for n in (17, 22, 19, 23, 21):
+        assert_close(run(DEVICE, n), run("cpu", n), rtol=3e-2, atol=3e-2)
+
+
 STEPS = [
     lambda a, b: a + b.mean(),
     lambda a, b: a.log(),  # NaN in results must stay where the CPU has it.

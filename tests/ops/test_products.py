@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from tests.support import DEVICE, assert_matches_cpu, counting, sample, sync
 
@@ -118,3 +119,36 @@ def test_transforms_of_more_than_three_dimensions():
         return torch.fft.fftn(x), torch.fft.irfftn(torch.fft.rfftn(x), x.shape)
 
     assert_matches_cpu(run)
+
+
+def float8_product(a, b):
+    one = torch.ones((), device=a.device)
+    a, b = (t.to(torch.float8_e4m3fn) for t in (a, b.T.contiguous()))
+    return torch._scaled_mm(a, b.T, one, one, out_dtype=torch.float32)
+
+
+def attention(a, b):
+    a, b = a[None, None], b[None, None]
+    return F.scaled_dot_product_attention(a, b, b)
+
+
+PRODUCTS = {
+    "mm": torch.mm,
+    "bmm": lambda a, b: a.view(2, 16, 32) @ b.view(2, 32, 16),
+    "linear": F.linear,
+    "attention": attention,
+    "convolution": lambda a, b: F.conv1d(a[None], b[..., None]),
+    "channels last": lambda a, b: F.conv1d(a.T[None], b[..., None]),
+    "int8 weight": lambda a, b: torch._weight_int8pack_mm(a, b.to(torch.int8), b[0]),
+    "float8": float8_product,
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_a_narrow_factor_computed_from_a_transpose(name, dtype):
+    def run(device):
+        a, b = ((sample(32, 32, seed=i) * 2).round().to(dtype).to(device) for i in range(2))
+        return PRODUCTS[name]((-a.T).contiguous(), b)
+
+    assert_matches_cpu(run, rtol=2e-2, atol=2e-2)
