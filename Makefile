@@ -96,12 +96,15 @@ build: .venv/built
 	$(BIN)/pip install --no-build-isolation -C build-dir=build/cmake -e ".[dev]"
 	touch $@
 
-# What the build itself needs, as pyproject.toml lists it.
+from_pyproject = $$($(BIN)/python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))$(1))")
+
+# What the build itself needs, and libtpu, which not every machine can install.
 .venv/tools: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --upgrade pip
-	$(BIN)/pip install cmake ninja $$($(BIN)/python -c "import tomllib; \
-	  print(*tomllib.load(open('pyproject.toml', 'rb'))['build-system']['requires'])")
+	$(BIN)/pip install cmake ninja $(call from_pyproject,['build-system']['requires'])
+	$(BIN)/pip install $(call from_pyproject,['project']['optional-dependencies']['tpu']) || \
+	  echo "WARNING: libtpu could not be installed, so nothing can be compiled for a TPU." >&2
 	touch $@
 
 clean:

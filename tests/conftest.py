@@ -6,7 +6,7 @@ import tempfile
 
 import pytest
 
-from tests import known_failures
+from tests import has_libtpu, known_failures
 
 os.environ.setdefault("TORCH_PJRT_PLATFORM", "cpu")
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
@@ -20,6 +20,16 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if reason := known.get(item.nodeid):
             item.add_marker(pytest.mark.xfail(reason=reason, strict=True))
+
+
+def pytest_terminal_summary(terminalreporter):
+    if not has_libtpu():
+        terminalreporter.write_line(
+            "WARNING: libtpu is not installed, so nothing was compiled for a TPU. "
+            "The tests that need it fail, and count as known failures.",
+            yellow=True,
+            bold=True,
+        )
 
 
 def pytest_unconfigure():

@@ -20,3 +20,5 @@ jobs:
         with:
           python-version: "3.11"
       - run: .ci/run
+      - name: Require that the tests had libtpu
+        run: .venv/bin/pip show libtpu
