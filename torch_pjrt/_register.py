@@ -49,7 +49,7 @@ def register() -> None:
     build.check_torch(torch.__version__)
     from torch_pjrt import _adapters, _compile, _device
     from torch_pjrt._base import _C
-    from torch_pjrt._device import _autocast, _profiling, _state
+    from torch_pjrt._device import _autocast, _graphs, _profiling, _state
     from torch_pjrt._kernels import flash_attention
 
     if not discovery.count_chips():
@@ -65,6 +65,7 @@ def register() -> None:
     _state.before_opening.append(flash_attention.install)
     _autocast.install()
     _compile.install()
+    _graphs.install()
     _profiling.install()
     if torch.distributed.is_available():
         from torch_pjrt._distributed import group

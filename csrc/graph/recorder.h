@@ -2,10 +2,10 @@
 // are alive: never on time, on work in flight or on what is cached.
 #pragma once
 
-#include "base/lru_cache.h"
-#include "graph/cutting/cuts.h"
+#include "graph/cutting/cutter.h"
 #include "graph/nodes/history.h"
 #include "graph/programs/launch_builder.h"
+#include "graph/subgraphs/sealing.h"
 
 namespace torch_pjrt::graph {
 
@@ -24,6 +24,8 @@ class Recorder {
   void begin_op(Phase phase);
   // The same, but however much is pending, it starts work only if the phase changes.
   void continue_phase(Phase phase);
+  // The same, in the phase of the last op.
+  void next_op() { ++op_number_; }
   // The node lasts until the next call, and its outputs until work is started.
   const Node& append(FragmentPtr fragment, std::vector<ValuePtr> inputs,
                      std::vector<uint64_t> operands, CallSite site);
@@ -32,14 +34,24 @@ class Recorder {
   const runtime::GroupCall* first_collective(const runtime::Group* group = nullptr) const;
   // Grows with each op.
   uint64_t op_number() const { return op_number_; }
+  // Grows with each flush.
+  uint64_t flush_number() const { return flush_number_; }
+  // Grows whenever work is started.
+  uint64_t start_number() const { return start_number_; }
+  std::span<const Node> pending() const { return nodes_; }
   // Makes a value of a buffer that was uploaded.
   ValuePtr adopt(runtime::CellPtr cell, const hlo::Type& type);
-  // Notes that a storage which held `old` now holds `next`.
-  void note_overwrite(Value& old, Value& next);
   // Keeps the storage's old values until the inputs of its new ones are known to be good.
   void back_up(std::shared_ptr<History>& history, const Version& old, const Version& next) {
     History::note_write(history, old, next, caller(), launcher_);
   }
+
+  // Seals the pending nodes from `first` on, and returns what they have become.
+  std::span<const Node> seal(size_t first, const Sealing& sealing);
+  // The sealed fragments of one graph at several sizes of a bucket. See SizeHistory::declare.
+  void declare_bucket(const std::vector<Fragments>& samples) { launches_.declare_bucket(samples); }
+  // Starts the work up to the last sealed node, since nothing that follows can join its program.
+  void start_sealed();
   // Starts all pending work.
   void flush() { start(false); }
   // Any thread may call this.
@@ -47,22 +59,22 @@ class Recorder {
 
  private:
   void start(bool more_follow);
+  void launch_until(const std::vector<size_t>& ends);
   const runtime::Thread& caller() const;
-  void group_by_parameter();
-  void launch(std::span<Node> nodes);
-  const std::vector<int>& cuts(Key hashes, const std::vector<ptrdiff_t>& starts, bool more_follow);
 
   runtime::Launcher& launcher_;
   ValueListener* const value_listener_;
   LaunchBuilder launches_;
+  Cutter cutter_;
   std::vector<Node> nodes_;
   Phase phase_;
   uint64_t op_number_ = 0;
   uint64_t flush_number_ = 1;
-  uint64_t storage_ids_ = 0;
+  uint64_t start_number_ = 0;
   int pending_ops_ = 0;
+  bool has_sealed_ = false;
+  bool has_launched_ = false;  // Since the last flush.
   int64_t uploaded_bytes_ = 0;
-  LruCache<std::vector<int>> known_cuts_;
 };
 
 }  // namespace torch_pjrt::graph

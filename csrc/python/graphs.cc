@@ -1,8 +1,12 @@
-// Runs the graphs that torch.compile hands over.
+// Runs the graphs that torch.compile hands over, and the bodies of control flow.
+#include <pybind11/functional.h>
+#include <pybind11/stl.h>
 #include <torch/csrc/autograd/python_variable.h>
+#include <torch/csrc/utils/pybind.h>
 
 #include "backend/device/errors.h"
 #include "backend/tracing/capture.h"
+#include "backend/tracing/control_flow.h"
 #include "backend/tracing/stride_probe.h"
 #include "base/lru_cache.h"
 #include "python/bindings.h"
@@ -14,29 +18,50 @@ namespace py = pybind11;
 
 constexpr size_t kMaxCaptures = 64;
 
+struct Sample {
+  graph::Fragments programs;
+};
+
+void declare_bucket(c10::DeviceIndex device, const std::vector<Sample>& samples) {
+  std::vector<graph::Fragments> programs;
+  std::ranges::transform(samples, std::back_inserter(programs), &Sample::programs);
+  backend::Queue& queue = backend::queue_of(device);
+  const std::scoped_lock lock(queue.mutex);
+  queue.recorder.declare_bucket(programs);
+}
+
 // Its methods run under Python's lock, which is what guards `captures_`.
 class Graph {
  public:
-  Graph(py::function interpret, bool is_optimizer, bool is_repeatable)
-      : interpret_(std::move(interpret)),
-        is_optimizer_(is_optimizer),
-        is_repeatable_(is_repeatable) {}
+  Graph(py::function interpret, backend::GraphTraits traits, bool is_repeatable)
+      : interpret_(std::move(interpret)), traits_(traits), is_repeatable_(is_repeatable) {}
 
   py::list call(const py::list& arguments) {
+    // Whatever records this graph's ops also chooses how they are cut.
+    if (backend::Recording::Observer::is_active()) return interpret_(*arguments);
     backend::Tensors tensors;
     const std::optional<Key> key = key_of(arguments, tensors);
     if (!key) return interpret(arguments, {}).first;
-    if (const Known* found = captures_.find(*key)) {
-      const Known known = *found;
-      return known.capture ? replay(known, tensors) : interpret(arguments, {}).first;
-    }
+    if (const Known* found = captures_.find(*key)) return replay(Known(*found), tensors);
     auto [results, capture] = interpret(arguments, std::move(tensors));
+    if (!capture) return results;
     py::list others;
     for (const py::handle result : results) {
       others.append(THPVariable_Check(result.ptr()) ? py::ellipsis() : result);
     }
     captures_.insert(*key, kMaxCaptures) = {std::move(capture), std::move(others)};
     return results;
+  }
+
+  // What a call would record, and its results, which have no values since nothing runs.
+  std::pair<Sample, py::list> sample(const py::list& arguments) const {
+    backend::Tensors tensors;
+    check_as(ErrorKind::kNotImplemented, key_of(arguments, tensors).has_value(),
+             "the graph cannot be replayed");
+    backend::DryRun dry(tensors[0].device().index(), "a graph with declared sizes");
+    const auto [results, capture] = interpret(arguments, std::move(tensors), &dry);
+    dry.leave_layouts();
+    return {{capture ? capture->replay.fragments() : graph::Fragments()}, results};
   }
 
  private:
@@ -64,14 +89,16 @@ class Graph {
     return key;
   }
 
-  std::pair<py::list, CapturePtr> interpret(const py::list& arguments,
-                                            backend::Tensors inputs) const {
-    backend::GraphRun run(is_optimizer_, std::move(inputs));
+  std::pair<py::list, CapturePtr> interpret(const py::list& arguments, backend::Tensors inputs,
+                                            backend::DryRun* dry = nullptr) const {
+    backend::GraphRun run(traits_, std::move(inputs));
     const py::list results = interpret_(*arguments);
     backend::Tensors tensors;
     for (const py::handle result : results) {
       if (THPVariable_Check(result.ptr())) tensors.push_back(THPVariable_Unpack(result.ptr()));
     }
+    // A temporary that a storage still held would count as a result.
+    if (dry != nullptr) dry->live_storages();
     return {results, run.finish(tensors)};
   }
 
@@ -79,7 +106,7 @@ class Graph {
     backend::Tensors tensors;
     {
       const py::gil_scoped_release unlocked;
-      tensors = known.capture->replay(inputs);
+      tensors = known.capture->run(inputs);
     }
     py::list results;
     auto next = tensors.begin();
@@ -92,19 +119,40 @@ class Graph {
   }
 
   py::function interpret_;
-  bool is_optimizer_;
+  backend::GraphTraits traits_;
   bool is_repeatable_;
   LruCache<Known> captures_;
 };
 
+template <class... Arguments>
+auto translating_errors(backend::Tensors (*function)(Arguments...)) {
+  return torch::wrap_pybind_function([function](Arguments... arguments) -> backend::Tensors {
+    return backend::guarded([&] { return function(arguments...); });
+  });
+}
+
 }  // namespace
 
 void bind_graphs(py::module_& module) {
+  py::class_<backend::GraphTraits>(module, "GraphTraits")
+      .def(py::init<bool, bool, bool, bool>(), py::kw_only(), py::arg("is_optimizer"),
+           py::arg("is_inference"), py::arg("wants_one_launch"), py::arg("has_declared_sizes"));
   py::class_<Graph>(module, "Graph")
-      .def(py::init<py::function, bool, bool>())
-      .def("__call__", [](Graph& graph, const py::list& arguments) {
-        return backend::guarded([&] { return graph.call(arguments); });
+      .def(py::init<py::function, backend::GraphTraits, bool>())
+      .def("__call__",
+           [](Graph& graph, const py::list& arguments) {
+             return backend::guarded([&] { return graph.call(arguments); });
+           })
+      .def("sample", [](const Graph& graph, const py::list& arguments) {
+        return backend::guarded([&] { return graph.sample(arguments); });
       });
+  const py::class_<Sample> sample(module, "Sample");
+  module.def("declare_bucket", declare_bucket, Unlocked());
+  module.def("bucket_of", [](int64_t size) { return graph::bucket_of(size); });
+  module.def("is_capturing", [] { return backend::is_thread_capturing; });
+  module.def("record_cond", translating_errors(backend::record_cond));
+  module.def("record_while_loop", translating_errors(backend::record_while_loop));
+  module.def("record_scan", translating_errors(backend::record_scan));
   module.def("probe_strides", [](const py::function& run) {
     return backend::guarded([&] {
       const backend::StrideProbe probe;

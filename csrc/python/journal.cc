@@ -98,7 +98,8 @@ void bind_entries(py::module_& module) {
       .def_property_readonly("kind",
                              [](const Entry& entry) {
                                constexpr std::array kNames{"launch",   "read", "placeholder",
-                                                           "fallback", "send", "receive"};
+                                                           "fallback", "send", "receive",
+                                                           "copy"};
                                return kNames.at(entry.kind);
                              })
       .def_property_readonly("site",
@@ -135,8 +136,6 @@ void bind_journal(py::module_& module) {
       Unlocked());
   module.def("is_user_file", is_user_file);
   module.def("user_line", [] { return graph::site_name(user_line()); });
-  module.def("target_memory",
-             [] { return backend::context().compiler.target_devices().at(0).memory_bytes; });
   module.def("target_figures", [](const std::string& text, const std::vector<int>& devices,
                                   const std::string& folder) {
     std::string figures;

@@ -81,6 +81,7 @@ std::map<std::string, int64_t> counters() {
           {"launches", c.launches},
           {"host_reads", c.host_reads},
           {"fallbacks", c.fallbacks},
+          {"forced_copies", c.forced_copies},
           {"collectives", c.collectives},
           {"fused_collectives", c.fused_collectives},
           {"target_compiles", c.target_compiles},

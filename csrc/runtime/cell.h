@@ -52,6 +52,7 @@ struct Cell {
   // These two are set before the launch, if the result overwrites a storage.
   std::vector<std::weak_ptr<Backup>> backups = {};
   Thread writer = nullptr;
+  uint64_t launch_number = 0;  // In its device's queue; 0 for an upload.
 };
 
 }  // namespace torch_pjrt::runtime

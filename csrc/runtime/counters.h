@@ -13,6 +13,7 @@ struct Counters {
   std::atomic<int64_t> launches;
   std::atomic<int64_t> host_reads;
   std::atomic<int64_t> fallbacks;
+  std::atomic<int64_t> forced_copies;
   std::atomic<int64_t> collectives;
   std::atomic<int64_t> fused_collectives;
   std::atomic<int64_t> target_compiles;

@@ -52,6 +52,10 @@ class UnraisedErrors {
                  bool is_inherited = false);
   // Marks as raised all that this thread may raise, and gives the first. Null if there is none.
   std::exception_ptr take(OtherThreads others);
+  bool has_any() {
+    const std::scoped_lock lock(mutex_);
+    return !waiting_.empty();
+  }
 
  private:
   std::mutex mutex_;

@@ -100,6 +100,9 @@ std::string compile_options(PlatformKind kind, const std::vector<int>& device_id
   // That pass would remove barriers before fusion, which is what they are there to stop.
   if (kind == PlatformKind::kCpu) {
     overrides.push_back({"xla_disable_hlo_passes", std::string("cse_barrier_expander")});
+    // That scheduler starts all the iterations of an unrolled loop, and holds all their
+    // temporaries.
+    overrides.push_back({"xla_cpu_enable_concurrency_optimized_scheduler", false});
   }
   return pjrt::compile_options(device_ids, overrides);
 }

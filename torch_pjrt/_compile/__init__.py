@@ -32,7 +32,7 @@ def _redirect_inductor() -> None:
             return inductor(self, graph, inputs, **options)
         from torch_pjrt._compile.backend import compile_graph
 
-        return compile_graph(graph, inputs)
+        return compile_graph(graph, inputs, options=self.config)
 
     wrapper.__call__ = call  # type: ignore[method-assign, assignment]
 

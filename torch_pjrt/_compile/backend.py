@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
@@ -12,17 +12,41 @@ from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 from torch.fx import GraphModule, Node
 
 from torch_pjrt._base import _C
+from torch_pjrt._compile.declared_sizes import DeclaredSizes, Role, has_declared_size
 from torch_pjrt._compile.flex import broadcast_captured_tensors
 from torch_pjrt._compile.stride_checks import insert_stride_checks, writes_through_reshape
+from torch_pjrt._device._control_flow import OPERATORS
 from torch_pjrt._kernels import names as kernel_names
 
 aten = torch.ops.aten
 
 
-def compile_graph(graph: GraphModule, inputs: Sequence[Any], **_: Any) -> Callable[..., Any]:
-    """Inductor's modes and options are accepted, and mean nothing here."""
+class _Function(NamedTuple):
+    """What a function's forward and backward graphs have in common."""
+
+    aliasing_matters: bool
+    wants_one_launch: bool
+    sizes: DeclaredSizes | None
+
+
+def compile_graph(
+    graph: GraphModule,
+    inputs: Sequence[Any],
+    mode: str | None = None,
+    options: dict[str, Any] | None = None,
+    **_: Any,
+) -> Callable[..., Any]:
+    """Of Inductor's modes and options, only those that ask for CUDA graphs mean anything here."""
+    function = _Function(
+        writes_through_reshape(graph),
+        mode in ("reduce-overhead", "max-autotune")
+        or bool((options or {}).get("triton.cudagraphs")),
+        DeclaredSizes() if has_declared_size(inputs) else None,
+    )
     backend = aot_autograd(
-        fw_compiler=functools.partial(_prepare, writes_through_reshape(graph)),
+        fw_compiler=functools.partial(_prepare, function, "forward"),
+        bw_compiler=functools.partial(_prepare, function, "backward"),
+        inference_compiler=functools.partial(_prepare, function, "inference"),
         partition_fn=_partition,
         keep_inference_input_mutations=True,
     )
@@ -49,14 +73,14 @@ def _calls(module: GraphModule) -> Iterator[Node]:
 
 
 def _prepare(
-    aliasing_matters: bool, module: GraphModule, _: Sequence[Any]
+    function: _Function, role: Role, module: GraphModule, _: Sequence[Any]
 ) -> Callable[[list[Any]], list[Any]]:
-    is_repeatable = all(map(_repeats, _calls(module)))
-    for inner in module.modules():
-        if isinstance(inner, GraphModule):
-            _replace_calls(inner)
-            broadcast_captured_tensors(inner)
-            insert_stride_checks(inner, aliasing_matters)
+    modules = [inner for inner in module.modules() if isinstance(inner, GraphModule)]
+    is_repeatable = all(_repeats(node) for inner in modules for node in _calls(inner))
+    for inner in modules:
+        _replace_calls(inner)
+        broadcast_captured_tensors(inner)
+        insert_stride_checks(inner, function.aliasing_matters)
     constants = [
         constant
         for node in module.graph.find_nodes(op="get_attr")
@@ -64,14 +88,20 @@ def _prepare(
         and constant.device.type == "tpu"
     ]
     count = len(module.graph.find_nodes(op="placeholder"))
-    is_optimizer = any(_is_update(node) for node in _calls(module))
-    graph = _C.Graph(
-        lambda *arguments: list(module.forward(*arguments[:count])),
-        is_optimizer,
-        is_repeatable,
+    traits = _C.GraphTraits(
+        is_optimizer=any(_is_update(node) for node in _calls(module)),
+        is_inference=role == "inference",
+        wants_one_launch=function.wants_one_launch,
+        has_declared_sizes=function.sizes is not None,
     )
+    graph = _C.Graph(
+        lambda *arguments: list(module.forward(*arguments[:count])), traits, is_repeatable
+    )
+    declare = function.sizes and is_repeatable and function.sizes.declarer(role, module, graph)
 
     def run(arguments: list[Any]) -> list[Any]:
+        if declare:
+            declare(arguments + constants)
         # The constants go in too, so that the capture can tell them from inputs that equal them.
         results = graph(arguments + constants)
         arguments.clear()
@@ -133,8 +163,8 @@ def _repeats(node: Node) -> bool:
     """Whether the call records the same work whenever its inputs have the same layouts."""
     op = node.target
     if not isinstance(op, torch._ops.OpOverload):
-        # Arithmetic on sizes does. Control flow, and whatever saves the random state, does not.
-        return getattr(op, "__module__", "") in ("_operator", "math", "torch")
+        # Arithmetic on sizes does, and control flow. Whatever saves the random state does not.
+        return op in OPERATORS or getattr(op, "__module__", "") in ("_operator", "math", "torch")
     if torch.Tag.inplace_view in op.tags:
         return False
     value = node.meta.get("val")

@@ -33,10 +33,10 @@ def _properties(device: Any = None) -> Properties:
 
 
 _EXTRAS: dict[str, Callable[..., Any]] = {
+    "CUDAGraph": _device.TPUGraph,
     "get_device_capability": lambda device=None: _CAPABILITY,
     "get_device_properties": _properties,
     "ipc_collect": _nothing,
-    "is_current_stream_capturing": lambda: False,
     "is_tf32_supported": lambda: True,
     "reset_max_memory_allocated": _device.reset_peak_memory_stats,
     "reset_max_memory_cached": _device.reset_peak_memory_stats,
@@ -49,7 +49,7 @@ def install() -> None:
     for name, ours in {**shared, **_EXTRAS}.items():
         theirs = getattr(torch.cuda, name)
         if not isinstance(theirs, type):
-            for module in (torch.cuda, torch.cuda.memory, torch.cuda.random):
+            for module in (torch.cuda, torch.cuda.graphs, torch.cuda.memory, torch.cuda.random):
                 if getattr(module, name, None) is theirs:
                     _dispatch_by_caller(module, name, ours)
         elif theirs is not ours:

@@ -2,7 +2,7 @@
 
 import builtins
 import sys
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
@@ -11,7 +11,6 @@ from torch_pjrt._base.patching import around
 from torch_pjrt._base.user_code import is_user_file, user_line
 from torch_pjrt._cuda.libraries import KNOWN
 
-_GRAPHS = "remove it: ops are fused and cached by themselves"
 _EXTENSIONS = "write the op in PyTorch, or in JAX or Pallas with torch_pjrt.jax_op"
 
 
@@ -39,14 +38,7 @@ def install() -> None:
         return original(name, globals, locals, fromlist, level)
 
     builtins.__import__ = checked_import
-    for name in ("CUDAGraph", "graph"):
-        getattr(torch.cuda, name).__new__ = staticmethod(_refuse_graph)
-    torch.cuda.make_graphed_callables = _refuse_graph
     when_imported("torch.utils.cpp_extension", _refuse_extensions)
-
-
-def _refuse_graph(*_: Any, **__: Any) -> NoReturn:
-    raise CudaOnlyError("a CUDA graph", _GRAPHS)
 
 
 def _refuse_extensions(module: Any) -> None:

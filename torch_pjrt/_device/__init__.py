@@ -17,6 +17,13 @@ from torch_pjrt._device._devices import (
     synchronize,
 )
 from torch_pjrt._device._diagnostics import fallbacks, programs
+from torch_pjrt._device._graphs import (
+    TPUGraph,
+    graph,
+    graph_pool_handle,
+    is_current_stream_capturing,
+    make_graphed_callables,
+)
 from torch_pjrt._device._memory import (
     empty_cache,
     get_memory_info,
@@ -57,6 +64,7 @@ __all__ = [
     "OutOfMemoryError",
     "Stream",
     "StreamContext",
+    "TPUGraph",
     "counters",
     "current_device",
     "current_stream",
@@ -72,11 +80,15 @@ __all__ = [
     "get_memory_info",
     "get_rng_state",
     "get_rng_state_all",
+    "graph",
+    "graph_pool_handle",
     "init",
     "initial_seed",
     "is_available",
     "is_bf16_supported",
+    "is_current_stream_capturing",
     "is_initialized",
+    "make_graphed_callables",
     "manual_seed",
     "manual_seed_all",
     "max_memory_allocated",

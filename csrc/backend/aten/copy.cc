@@ -60,6 +60,8 @@ void upload(const Tensor& self, const Tensor& source) {
   const TensorView view(self);
   const hlo::Type type{view.dtype, self.sizes().vec()};
   Queue& queue = queue_of(self.device().index());
+  // A replay on CUDA would read pinned memory again.
+  if (is_thread_capturing && source.is_pinned()) Recording::Observer::interrupt();
   Tensor host;
   const auto data = [&] {
     host = is_row_major(source, self.scalar_type(), self.sizes())
@@ -115,7 +117,7 @@ void fetch(const Tensor& self, const Tensor& source) {
     download(queue, value, host.mutable_data_ptr());
     self.copy_(host);
   }
-  now.note_finished();
+  if (queue.device.is_idle()) now.note_finished();
 }
 
 void copy_through_host(const Tensor& self, const Tensor& source) {
@@ -127,6 +129,7 @@ void copy_through_host(const Tensor& self, const Tensor& source) {
 // Chip to chip, without waiting for either. False for a value that the host must trim, or a
 // plugin that cannot.
 bool copy_across(const Tensor& self, const Tensor& source) {
+  Recording::Observer::interrupt();
   Queue &from = queue_of(source.device().index()), &to = queue_of(self.device().index());
   if (from.device.info().id == to.device.info().id || context().settings.dry_run) return false;
   if (self.scalar_type() != source.scalar_type() || self.sizes() != source.sizes()) {

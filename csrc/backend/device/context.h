@@ -76,9 +76,12 @@ void abandon_work();
 Context& context();
 Queue& queue_of(c10::DeviceIndex index);
 
-// True while this thread's ops only work out their results' strides, and so must draw no random
-// numbers and run nothing on the CPU.
+// True while this thread's ops only work out their results' strides, and so must run nothing on the
+// CPU.
 inline thread_local bool is_probing_strides = false;
+
+// True while this thread's ops are captured, and so do not run.
+inline thread_local bool is_thread_capturing = false;
 
 c10::DeviceIndex& current_device();
 // -1 becomes the current device. Raises for one that does not exist.

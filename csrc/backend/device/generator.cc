@@ -9,9 +9,6 @@
 namespace torch_pjrt::backend {
 namespace {
 
-// Code written for CUDA expects offsets to be multiples of four.
-constexpr uint64_t kOffsetStep = 4;
-
 class Generator final : public c10::GeneratorImpl {
  public:
   explicit Generator(c10::DeviceIndex device)
@@ -70,24 +67,11 @@ const at::Generator& default_generator(c10::DeviceIndex device) {
   return defaults[checked_index(device)];
 }
 
-std::pair<uint64_t, uint64_t> next_draw(const std::optional<at::Generator>& generator,
-                                        c10::DeviceIndex device) {
-  if (is_probing_strides) return {0, 0};
-  at::Generator chosen = generator && generator->defined() ? *generator : default_generator(device);
-  TORCH_CHECK(chosen.device().type() == kDeviceType,
-              "Expected a 'tpu' device type for generator but found '", chosen.device().type(),
-              "'");
-  const std::scoped_lock lock(chosen.mutex());
-  const uint64_t offset = chosen.get_offset();
-  chosen.set_offset(offset + kOffsetStep);
-  return {chosen.current_seed(), offset};
-}
-
-void draw_into(std::span<ops::Number> numbers, const std::optional<at::Generator>& generator,
-               c10::DeviceIndex device) {
-  const auto [seed, offset] = next_draw(generator, device);
-  numbers[ops::kSeedNumber] = ops::Number::of(static_cast<int64_t>(seed));
-  numbers[ops::kOffsetNumber] = ops::Number::of(static_cast<int64_t>(offset));
+graph::RandomKey next_key(at::Generator generator, uint64_t offsets) {
+  const std::scoped_lock lock(generator.mutex());
+  const uint64_t offset = generator.get_offset();
+  generator.set_offset(offset + offsets);
+  return {generator.current_seed(), offset};
 }
 
 }  // namespace torch_pjrt::backend

@@ -3,18 +3,17 @@
 
 #include <ATen/core/Generator.h>
 
-#include "ops/core/scalar.h"
+#include "graph/nodes/fragment.h"
 
 namespace torch_pjrt::backend {
 
 at::Generator new_generator(c10::DeviceIndex device);
 const at::Generator& default_generator(c10::DeviceIndex device);
 
-// The seed, and an offset that the generator then moves past.
-std::pair<uint64_t, uint64_t> next_draw(const std::optional<at::Generator>& generator,
-                                        c10::DeviceIndex device);
-// The same, into a call's numbers.
-void draw_into(std::span<ops::Number> numbers, const std::optional<at::Generator>& generator,
-               c10::DeviceIndex device);
+// Code written for CUDA expects offsets to be multiples of four.
+constexpr uint64_t kOffsetsPerDraw = 4;
+
+// The seed and the offset, which the generator then moves past by `offsets`.
+graph::RandomKey next_key(at::Generator generator, uint64_t offsets);
 
 }  // namespace torch_pjrt::backend

@@ -62,6 +62,10 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     });
   }
 
+  bool isStreamCapturing(const c10::Stream& /*stream*/) const override {
+    return is_thread_capturing;
+  }
+
   void synchronizeStream(const c10::Stream& stream) const override {
     synchronizeDevice(stream.device_index());
   }

@@ -31,6 +31,7 @@ class Slots {
     Slot& slot = at(free_.back());
     free_.pop_back();
     slot.device = device;
+    slot.serial = next_serial++;
     return slot;
   }
 
@@ -47,6 +48,8 @@ class Slots {
       if (at(number).device == device) visit(at(number));
     }
   }
+
+  std::atomic<uint64_t> next_serial;
 
  private:
   std::mutex mutex_;
@@ -171,6 +174,8 @@ DecodedAddress decode_address(const void* address) {
   check((bits >> 62) == 1, "the pointer ", address, " does not belong to a \"tpu\" storage");
   return {slots().at((bits ^ kAddressTag) >> kOffsetBits), static_cast<int64_t>(bits & kMaxBytes)};
 }
+
+uint64_t next_slot_serial() { return slots().next_serial; }
 
 c10::Allocator* device_allocator() {
   static auto* allocator = new Allocator;

@@ -17,7 +17,10 @@ struct Slot {
   int64_t bytes = 0;
   c10::DeviceIndex device = 0;
   uint32_t number = 0;
+  uint64_t serial = 0;  // Grows with each allocation, whereas numbers are used again.
 };
+
+uint64_t next_slot_serial();
 
 struct DecodedAddress {
   Slot& slot;

@@ -6,7 +6,7 @@
 
 #include "backend/device/context.h"
 #include "backend/device/errors.h"
-#include "backend/device/generator.h"
+#include "backend/dispatch/recording.h"
 #include "runtime/counters.h"
 
 namespace torch_pjrt::backend {
@@ -27,7 +27,7 @@ void swap_generators(const c10::FunctionSchema& schema, c10::Stack& stack) {
   const std::optional<int> position = schema.argumentIndexWithName("generator");
   if (!position) return;
   c10::IValue& value = stack[stack.size() - schema.arguments().size() + *position];
-  const auto [seed, offset] = next_draw(value.toOptional<at::Generator>(), current_device());
+  const auto [seed, offset] = draw(value.toOptional<at::Generator>(), current_device());
   value = at::detail::createCPUGenerator(hash_combine(hash_combine(1, seed), offset));
 }
 
@@ -40,6 +40,7 @@ void missing_op(const c10::OperatorHandle& op, c10::Stack* stack) {
 void note_fallback(const std::string& op, const std::string& why) {
   check_as(ErrorKind::kNotImplemented, !is_probing_strides, op,
            " runs on the CPU, so its result's strides are not known without its values");
+  Recording::Observer::interrupt();
   check_as(ErrorKind::kNotImplemented, !context().settings.fallback_is_error, op,
            " would run on the CPU, because ", why, ", and TORCH_PJRT_FALLBACK is \"error\"");
   ++runtime::counters.fallbacks;

@@ -39,18 +39,26 @@ std::span<const graph::ValuePtr> append(Recording& recording, const ops::Lowered
                                         const Arguments& arguments, graph::CallSite site) {
   std::vector<graph::ValuePtr> inputs;
   inputs.reserve(lowered.inputs.size() + lowered.fragment->results.size());
-  for (int input : lowered.inputs)
-    inputs.push_back(recording.read(TensorView(*arguments.tensors[input])));
-  return recording.append(lowered, std::move(inputs), arguments.numbers, site);
+  for (const int input : lowered.inputs) {
+    TensorView view(*arguments.tensors[input]);
+    std::array<int64_t, 2> sizes{}, strides{};
+    if (input == lowered.transposed_input) {
+      view.sizes = sizes = {view.sizes[1], view.sizes[0]};
+      view.strides = strides = {view.strides[1], view.strides[0]};
+    }
+    inputs.push_back(recording.read(view));
+  }
+  return recording.append(lowered.fragment, std::move(inputs),
+                          lowered.operand_bits(arguments.numbers), site);
 }
 
 graph::CallSite prepare(const ops::Lowered& lowered, Arguments& arguments) {
-  if (lowered.is_random && !std::exchange(arguments.has_drawn, true)) {
-    draw_into(arguments.numbers, arguments.generator, arguments.device);
+  if (!lowered.fragment->seed_operands.empty() && !std::exchange(arguments.has_drawn, true)) {
+    const graph::RandomKey key = draw(arguments.generator, arguments.device);
+    arguments.numbers[ops::kSeedNumber] = ops::Number::of(static_cast<int64_t>(key.seed));
+    arguments.numbers[ops::kOffsetNumber] = ops::Number::of(static_cast<int64_t>(key.offset));
   }
-  const bool is_wanted = !lowered.fragment->checks.empty() || graph::wants_lines() ||
-                         runtime::tracer.is_on() || context().settings.journal;
-  return is_wanted ? python_hooks.call_site() : graph::kUnknownSite;
+  return site_of(*lowered.fragment);
 }
 
 }  // namespace

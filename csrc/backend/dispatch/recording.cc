@@ -74,11 +74,24 @@ TensorView::TensorView(const at::TensorBase& tensor)
       negated(tensor.is_neg()),
       dense(tensor.is_non_overlapping_and_dense()) {
   const DecodedAddress place = decode_address(tensor.storage().data_ptr().get());
-  slot = &place.slot;
+  slot =
+      observer != nullptr ? &observer->slot_for(place.slot, tensor.storage(), *this) : &place.slot;
   if (place.byte_offset == 0) return;
   check(place.byte_offset % byte_size(dtype) == 0, "a slice of a storage that starts at byte ",
         place.byte_offset, " cannot hold ", dtype);
   offset += place.byte_offset / byte_size(dtype);
+}
+
+TensorView::TensorView(const c10::Storage& storage, const ops::Layout& layout)
+    : slot(&decode_address(storage.data_ptr().get()).slot),
+      dtype(layout.type.dtype),
+      sizes(layout.type.dims),
+      strides(layout.strides),
+      offset(0),
+      conjugated(false),
+      negated(false),
+      dense(true) {
+  if (observer != nullptr) slot = &observer->slot_for(*slot, storage, *this);
 }
 
 int64_t TensorView::end_byte() const {
@@ -107,7 +120,35 @@ void append_layout(Key& key, c10::IntArrayRef sizes, c10::IntArrayRef strides) {
 
 Recording::Observer::Observer() : outer_(std::exchange(observer, this)) {}
 
-Recording::Observer::~Observer() { observer = outer_; }
+// A capture that was never ended may be destroyed on any thread.
+Recording::Observer::~Observer() {
+  if (is_innermost()) observer = outer_;
+}
+
+bool Recording::Observer::is_active() { return observer != nullptr; }
+
+void Recording::Observer::interrupt() {
+  if (observer != nullptr) observer->interrupted();
+}
+
+bool Recording::Observer::is_innermost() const { return observer == this; }
+
+graph::Recorder& Recording::Observer::recorder(Queue& queue) {
+  return outer_ != nullptr ? outer_->recorder(queue) : queue.recorder;
+}
+
+ops::Signatures& Recording::Observer::signatures() {
+  return outer_ != nullptr ? outer_->signatures() : context().signatures;
+}
+
+Slot& Recording::Observer::slot_for(Slot& slot, const c10::Storage& storage,
+                                    const TensorView& view) {
+  return outer_ != nullptr ? outer_->slot_for(slot, storage, view) : slot;
+}
+
+graph::RandomKey Recording::Observer::draw(const at::Generator& generator, uint64_t offsets) {
+  return outer_ != nullptr ? outer_->draw(generator, offsets) : next_key(generator, offsets);
+}
 
 Recording::Recording(Queue& queue, graph::Phase phase)
     : recorder_(observer != nullptr ? observer->recorder(queue) : queue.recorder),
@@ -138,18 +179,23 @@ void Recording::write(const TensorView& view, graph::ValuePtr value, const ops::
   assign(slot, {std::move(value), std::make_shared<ops::Layout>(layout_of(view))});
 }
 
-std::span<const graph::ValuePtr> Recording::append(const ops::Lowered& lowered,
+std::span<const graph::ValuePtr> Recording::append(graph::FragmentPtr fragment,
                                                    std::vector<graph::ValuePtr> inputs,
-                                                   ops::Numbers numbers, graph::CallSite site) {
+                                                   std::vector<uint64_t> operands,
+                                                   graph::CallSite site) {
   const graph::Node& node =
-      recorder().append(lowered.fragment, std::move(inputs), lowered.operand_bits(numbers), site);
-  if (observer != nullptr) observer->appended(lowered, numbers, node);
+      recorder().append(std::move(fragment), std::move(inputs), std::move(operands), site);
+  if (observer != nullptr) observer->appended(node);
   return node.outputs();
+}
+
+void Recording::start_sealed() {
+  if (observer == nullptr) recorder().start_sealed();
 }
 
 graph::ValuePtr Recording::append_collective(graph::FragmentPtr fragment, graph::ValuePtr operand,
                                              runtime::GroupCallPtr call) {
-  if (observer != nullptr) observer->interrupted();
+  Observer::interrupt();
   return recorder().append_collective(std::move(fragment), std::move(operand), std::move(call));
 }
 
@@ -179,7 +225,8 @@ Recording::ValueWithLayout Recording::through_view(const TensorView& view,
   std::vector<graph::ValuePtr> inputs;
   inputs.reserve(lowered->inputs.size() + 1);
   for (int input : lowered->inputs) inputs.push_back(input == ops::kViewBase ? slot.value : update);
-  return {append(*lowered, std::move(inputs), numbers)[0], lowered->results[0].layout};
+  return {append(lowered->fragment, std::move(inputs), lowered->operand_bits(numbers))[0],
+          lowered->results[0].layout};
 }
 
 // torch.load fills a storage as bytes. Giving it the type of its first reader saves converting it
@@ -207,8 +254,7 @@ void Recording::type_raw_bytes(const TensorView& view) {
 }
 
 void Recording::assign(Slot& slot, ValueWithLayout stored) {
-  if (slot.value) recorder().note_overwrite(*slot.value, *stored.value);
-  if (slot.value && observer != nullptr) observer->overwritten(slot.value, stored.value);
+  if (slot.value) graph::note_overwrite(*slot.value, *stored.value);
   store(slot, std::move(stored.value), std::move(stored.layout));
 }
 
@@ -223,13 +269,29 @@ void Recording::store(Slot& slot, graph::ValuePtr value, ops::LayoutPtr layout) 
   slot.layout = std::move(layout);
 }
 
+graph::RandomKey draw(const std::optional<at::Generator>& generator, c10::DeviceIndex device,
+                      uint64_t offsets) {
+  const at::Generator& chosen =
+      generator && generator->defined() ? *generator : default_generator(device);
+  TORCH_CHECK(chosen.device().type() == kDeviceType,
+              "Expected a 'tpu' device type for generator but found '", chosen.device().type(),
+              "'");
+  return observer != nullptr ? observer->draw(chosen, offsets) : next_key(chosen, offsets);
+}
+
+graph::CallSite site_of(const graph::Fragment& fragment) {
+  const bool is_wanted = !fragment.checks.empty() || graph::wants_lines() ||
+                         runtime::tracer.is_on() || context().settings.journal;
+  return is_wanted ? python_hooks.call_site() : graph::kUnknownSite;
+}
+
 ops::Signatures& current_signatures() {
   return observer != nullptr ? observer->signatures() : context().signatures;
 }
 
 void download(Queue& queue, const graph::ValuePtr& value, void* destination) {
   using Entry = graph::Journal::Entry;
-  if (observer != nullptr) observer->interrupted();
+  Recording::Observer::interrupt();
   const graph::CallSite site = queue.journal ? python_hooks.call_site() : graph::kUnknownSite;
   std::unique_lock lock(queue.mutex);
   queue.recorder.flush();

@@ -4,6 +4,7 @@
 #include <ATen/core/TensorBase.h>
 
 #include "backend/device/context.h"
+#include "backend/device/generator.h"
 #include "backend/device/storage.h"
 
 namespace torch_pjrt::backend {
@@ -11,6 +12,8 @@ namespace torch_pjrt::backend {
 // How a tensor addresses its storage. It borrows from the tensor.
 struct TensorView {
   explicit TensorView(const at::TensorBase& tensor);
+  // A dense tensor at the start of the storage.
+  TensorView(const c10::Storage& storage, const ops::Layout& layout);
 
   // One past its last byte.
   int64_t end_byte() const;
@@ -43,12 +46,19 @@ class Recording {
     Observer(const Observer&) = delete;
     Observer& operator=(const Observer&) = delete;
 
-    virtual graph::Recorder& recorder(Queue& queue) { return queue.recorder; }
-    virtual ops::Signatures& signatures() { return context().signatures; }
+    static bool is_active();
+    // Tells the thread's observer, if it has one, that it is interrupted.
+    static void interrupt();
+    bool is_innermost() const;
+
+    // By default, these give what they would without this observer.
+    virtual graph::Recorder& recorder(Queue& queue);
+    virtual ops::Signatures& signatures();
+    virtual Slot& slot_for(Slot& slot, const c10::Storage& storage, const TensorView& view);
+    virtual graph::RandomKey draw(const at::Generator& generator, uint64_t offsets);
+
     virtual void begin_op(Queue& queue) = 0;
-    virtual void appended(const ops::Lowered& lowered, ops::Numbers numbers,
-                          const graph::Node& node) = 0;
-    virtual void overwritten(const graph::ValuePtr& old, const graph::ValuePtr& next) = 0;
+    virtual void appended(const graph::Node& /*node*/) {}
     // For what cannot be done again by appending the same fragments.
     virtual void interrupted() = 0;
 
@@ -71,13 +81,15 @@ class Recording {
   // Makes a value, which may be null, the whole of a storage.
   void store(Slot& slot, graph::ValuePtr value, ops::LayoutPtr layout);
 
-  std::span<const graph::ValuePtr> append(const ops::Lowered& lowered,
-                                          std::vector<graph::ValuePtr> inputs, ops::Numbers numbers,
+  std::span<const graph::ValuePtr> append(graph::FragmentPtr fragment,
+                                          std::vector<graph::ValuePtr> inputs,
+                                          std::vector<uint64_t> operands,
                                           graph::CallSite site = graph::kUnknownSite);
-
   graph::ValuePtr append_collective(graph::FragmentPtr fragment, graph::ValuePtr operand,
                                     runtime::GroupCallPtr call);
 
+  // Call at the end of a replay, when no other reference to its values is held.
+  void start_sealed();
   graph::Recorder& recorder() { return recorder_; }
 
  private:
@@ -94,6 +106,13 @@ class Recording {
   graph::Recorder& recorder_;
   std::scoped_lock<std::mutex> lock_;
 };
+
+// The key for an op that draws from the generator, or if there is none from the device's default.
+graph::RandomKey draw(const std::optional<at::Generator>& generator, c10::DeviceIndex device,
+                      uint64_t offsets = kOffsetsPerDraw);
+
+// The user's line, if anything will need it.
+graph::CallSite site_of(const graph::Fragment& fragment);
 
 // Those of the process, unless an observer has its own.
 ops::Signatures& current_signatures();

@@ -5,6 +5,7 @@
 #include <torch/library.h>
 
 #include "backend/dispatch/kernel.h"
+#include "backend/dispatch/long_lists.h"
 #include "backend/dispatch/partial_writes.h"
 
 namespace torch_pjrt::backend {
@@ -35,6 +36,19 @@ bool can_serve(const c10::OperatorHandle& op, bool per_tensor) {
   const auto outs = std::ranges::count_if(schema.arguments(), &c10::Argument::is_out);
   if (per_tensor) return outs == 0 && schema.returns().size() <= 1;
   return outs == 0 || outs == std::ssize(schema.returns());
+}
+
+torch::CppFunction kernel_for(const c10::OperatorHandle& op, const std::string& name,
+                              const ops::Lowering& lowering, bool per_tensor) {
+  using torch::CppFunction;
+  const c10::FunctionSchema& schema = op.schema();
+  if (writes_some_elements(name)) {
+    return CppFunction::makeFromBoxedFunctor(std::make_unique<PartialWriter>(schema, lowering));
+  }
+  if (joins_list(op.operator_name())) {
+    return CppFunction::makeFromBoxedFunctor(std::make_unique<ListJoiner>(schema, lowering));
+  }
+  return CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(schema, lowering, per_tensor));
 }
 
 ops::Declared declaration_of(const c10::Argument& argument) {
@@ -74,12 +88,7 @@ void register_lowerings() {
     if (!can_serve(*op, per_tensor) || op->hasKernelForDispatchKey(c10::DispatchKey::PrivateUse1)) {
       continue;
     }
-    library.impl(c10::toString(full).c_str(),
-                 writes_some_elements(name)
-                     ? torch::CppFunction::makeFromBoxedFunctor(
-                           std::make_unique<PartialWriter>(op->schema(), row->lowering))
-                     : torch::CppFunction::makeFromBoxedFunctor(
-                           std::make_unique<Kernel>(op->schema(), row->lowering, per_tensor)));
+    library.impl(c10::toString(full).c_str(), kernel_for(*op, name, row->lowering, per_tensor));
   }
 }
 

@@ -8,9 +8,7 @@
 namespace torch_pjrt::backend {
 namespace {
 
-Slot& slot_of(const at::Tensor& tensor) {
-  return decode_address(tensor.storage().data_ptr().get()).slot;
-}
+Slot& slot_of(const at::Tensor& tensor) { return *TensorView(tensor).slot; }
 
 bool is_plain(const at::Tensor& tensor, c10::Device device) {
   return tensor.device() == device && tensor.has_storage() && !tensor._is_zerotensor() &&
@@ -36,6 +34,7 @@ std::optional<Key> Capture::key_of(const Tensors& inputs) {
     return std::nullopt;
   }
   Key key{static_cast<uint64_t>(inputs[0].device().index()), context().signatures.global_state()};
+  key.reserve(16 * inputs.size());
   std::vector<std::pair<const void*, size_t>> slots, values;
   const std::scoped_lock lock(queue_of(inputs[0].device().index()).mutex);
   for (const at::Tensor& input : inputs) {
@@ -56,40 +55,32 @@ std::optional<Key> Capture::key_of(const Tensors& inputs) {
   return key;
 }
 
-Tensors Capture::replay(const Tensors& given) const {
+Tensors Capture::run(const Tensors& given) const {
   const c10::DeviceIndex device = given[0].device().index();
   std::vector<c10::Storage> fresh;
-  for (const Contents& contents : storages) fresh.push_back(new_storage(contents.bytes, device));
+  for (const Contents& each : contents) {
+    if (each.storage >= given.size()) fresh.push_back(new_storage(each.bytes, device));
+  }
+  const graph::RandomKey first = offsets > 0 ? draw({}, device, offsets) : graph::RandomKey();
   {
     Recording recording(queue_of(device), current_phase(is_optimizer));
-    graph::Recorder& recorder = recording.recorder();
-    std::vector<graph::ValuePtr> values(value_count);
-    for (size_t i = 0; i < inputs.size(); ++i) {
-      if (inputs[i] >= 0) values[inputs[i]] = slot_of(given[i]).value;
+    std::vector<graph::ValuePtr> values;
+    values.reserve(given.size());
+    for (const at::Tensor& input : given) values.push_back(slot_of(input).value);
+    values = replay.append_to(recording.recorder(), std::move(values), [&](graph::RandomKey key) {
+      return graph::RandomKey{first.seed, first.offset + (key.offset - first_offset)};
+    });
+    for (size_t i = 0; i < contents.size(); ++i) {
+      const size_t storage = contents[i].storage;
+      Slot& slot = storage < given.size()
+                       ? slot_of(given[storage])
+                       : decode_address(fresh[storage - given.size()].data_ptr().get()).slot;
+      if (slot.value && values[i]) graph::note_overwrite(*slot.value, *values[i]);
+      recording.store(slot, std::move(values[i]), contents[i].layout);
     }
-    for (const auto& [number, value] : constants) values[number] = value;
-    for (const Step& step : steps) {
-      if (step.starts_op) recorder.continue_phase(current_phase(is_optimizer));
-      std::vector<graph::ValuePtr> arguments;
-      arguments.reserve(step.inputs.size() + step.fragment->results.size());
-      for (int32_t input : step.inputs) arguments.push_back(values[input]);
-      std::vector<ops::Number> numbers = step.numbers;
-      if (step.random) draw_into(numbers, std::nullopt, device);
-      const auto made =
-          recorder
-              .append(step.fragment, std::move(arguments),
-                      step.random ? step.random->operand_bits(numbers) : step.operands, step.site)
-              .outputs();
-      std::ranges::copy(made, values.begin() + step.first_result);
-    }
-    for (const auto& [old, next] : overwrites) recorder.note_overwrite(*values[old], *values[next]);
-    const auto fill = [&](Slot& slot, const Contents& contents) {
-      recording.store(slot, contents.value < 0 ? nullptr : values[contents.value], contents.layout);
-    };
-    for (const auto& [input, contents] : writes) fill(slot_of(given[input]), contents);
-    for (size_t i = 0; i < fresh.size(); ++i)
-      fill(decode_address(fresh[i].data_ptr().get()).slot, storages[i]);
+    recording.start_sealed();
   }
+  emit_compile_logs();
 
   Tensors results;
   results.reserve(outputs.size());
@@ -109,88 +100,111 @@ Tensors Capture::replay(const Tensors& given) const {
   return results;
 }
 
-GraphRun::GraphRun(bool is_optimizer, Tensors inputs)
-    : phase_(current_phase(is_optimizer)), inputs_(std::move(inputs)) {
+GraphRun::GraphRun(const GraphTraits& traits, Tensors inputs)
+    : traits_(traits),
+      phase_(current_phase(traits.is_optimizer)),
+      inputs_(std::move(inputs)),
+      is_repeatable_(!inputs_.empty()) {
   if (inputs_.empty()) return;
-  capture_ = std::make_shared<Capture>();
-  capture_->is_optimizer = is_optimizer;
   const std::scoped_lock lock(queue_of(inputs_[0].device().index()).mutex);
   for (const at::Tensor& input : inputs_) {
     const Slot& slot = slot_of(input);
-    capture_->inputs.push_back(slot.value ? number(slot.value) : -1);
-    starts_.push_back({capture_->inputs.back(), slot.layout, slot.bytes});
+    starts_.push_back({slot.value, slot.value.get(), slot.layout, slot.bytes});
   }
+}
+
+graph::RandomKey GraphRun::draw(const at::Generator& generator, uint64_t offsets) {
+  const graph::RandomKey key = Observer::draw(generator, offsets);
+  is_repeatable_ = is_repeatable_ && generator == default_generator(inputs_[0].device().index());
+  first_offset_ = std::min(first_offset_, key.offset);
+  end_offset_ = key.offset + offsets;
+  return key;
 }
 
 void GraphRun::begin_op(Queue& queue) {
-  if (std::exchange(has_begun_, true)) {
-    queue.recorder.continue_phase(phase_);
+  graph::Recorder& own = recorder(queue);
+  if (is_thread_capturing) {
+    own.next_op();
+  } else if (start_number_) {
+    own.continue_phase(phase_);
   } else {
-    queue.recorder.begin_op(phase_);
+    own.begin_op(phase_);
   }
-  starts_op_ = true;
-  if (capture_ && &queue != &queue_of(inputs_[0].device().index())) capture_ = nullptr;
-}
-
-void GraphRun::appended(const ops::Lowered& lowered, ops::Numbers numbers,
-                        const graph::Node& node) {
-  if (!capture_) return;
-  std::vector<int32_t> inputs;
-  for (const graph::ValuePtr& input : node.inputs()) inputs.push_back(number_or_keep(input));
-  Capture::Step step{node.fragment, std::move(inputs), capture_->value_count,
-                     node.operands, node.site,         std::exchange(starts_op_, false)};
-  for (const graph::ValuePtr& output : node.outputs()) number(output);
-  if (lowered.is_random) {
-    step.random = std::make_shared<ops::Lowered>(lowered);
-    step.numbers.assign(numbers.begin(), numbers.end());
+  if (!start_number_) {
+    start_number_ = own.start_number();
+    first_node_ = own.pending().size();
   }
-  capture_->steps.push_back(std::move(step));
+  is_repeatable_ = is_repeatable_ && &queue == &queue_of(inputs_[0].device().index());
 }
 
-void GraphRun::overwritten(const graph::ValuePtr& old, const graph::ValuePtr& next) {
-  if (!capture_) return;
-  const int32_t first = number_or_keep(old);
-  capture_->overwrites.emplace_back(first, number_or_keep(next));
-}
-
-int32_t GraphRun::number(const graph::ValuePtr& value) {
-  const auto [entry, is_new] = numbers_.try_emplace(value, capture_->value_count);
-  if (is_new) ++capture_->value_count;
-  return entry->second;
-}
-
-// A value that is neither an input nor a result was uploaded from one of the graph's constants.
-int32_t GraphRun::number_or_keep(const graph::ValuePtr& value) {
-  if (!numbers_.contains(value)) capture_->constants.emplace_back(number(value), value);
-  return number(value);
+void GraphRun::interrupted() {
+  is_repeatable_ = false;
+  check_as(ErrorKind::kNotImplemented, !is_thread_capturing, "the graph needs a tensor's values");
 }
 
 std::shared_ptr<const Capture> GraphRun::finish(const Tensors& outputs) {
-  if (!capture_) return nullptr;
-  const std::scoped_lock lock(queue_of(inputs_[0].device().index()).mutex);
-  const auto contents = [&](const Slot& slot) {
-    return Capture::Contents{slot.value ? number_or_keep(slot.value) : -1, slot.layout, slot.bytes};
-  };
+  if (!is_repeatable_) return nullptr;
+  Queue& queue = queue_of(inputs_[0].device().index());
+  const std::scoped_lock lock(queue.mutex);
+  graph::Recorder& own = recorder(queue);
+  if (!start_number_) first_node_ = own.pending().size();
+  // Another thread may have started the nodes, or put its own among them.
+  if (start_number_.value_or(own.start_number()) != own.start_number() ||
+      first_node_ + node_count_ != own.pending().size()) {
+    return nullptr;
+  }
+  const std::shared_ptr<const Capture> capture = seal(own, outputs);
+  if (!is_thread_capturing) own.start_sealed();
+  return capture;
+}
+
+std::shared_ptr<const Capture> GraphRun::seal(graph::Recorder& recorder,
+                                              const Tensors& outputs) const {
+  std::vector<Capture::Contents> contents;
+  std::vector<graph::ValuePtr> results;
+  std::vector<const graph::Value*> starts;
   std::map<const c10::StorageImpl*, size_t> storages;
   for (size_t i = 0; i < inputs_.size(); ++i) {
-    storages.try_emplace(inputs_[i].storage().unsafeGetStorageImpl(), i);
-    const Capture::Contents now = contents(slot_of(inputs_[i]));
-    if (now.bytes != starts_[i].bytes) return nullptr;
+    const Slot& slot = slot_of(inputs_[i]);
+    if (slot.bytes != starts_[i].bytes) return nullptr;
+    starts.push_back(starts_[i].address);
+    const bool is_first =
+        storages.try_emplace(inputs_[i].storage().unsafeGetStorageImpl(), i).second;
     // A write can keep the value and change only its layout, as a transposed copy does.
-    if (now != starts_[i]) capture_->writes.emplace_back(i, now);
+    if (is_first && (slot.value.get() != starts[i] || slot.layout != starts_[i].layout)) {
+      contents.push_back({i, slot.layout, slot.bytes});
+      results.push_back(slot.value);
+    }
   }
+  const size_t written = contents.size();
+  std::vector<Capture::Output> views;
   for (const at::Tensor& output : outputs) {
     if (!is_plain(output, inputs_[0].device()) || output.is_conj() || output.is_neg())
       return nullptr;
     const auto [entry, is_new] = storages.try_emplace(output.storage().unsafeGetStorageImpl(),
-                                                      inputs_.size() + capture_->storages.size());
-    if (is_new) capture_->storages.push_back(contents(slot_of(output)));
+                                                      inputs_.size() + contents.size() - written);
     const size_t storage = entry->second;
-    capture_->outputs.push_back(
-        {storage, storage < inputs_.size() && output.is_same(inputs_[storage]), output.dtype(),
-         output.sizes().vec(), output.strides().vec(), output.storage_offset()});
+    if (is_new) {
+      const Slot& slot = slot_of(output);
+      contents.push_back({storage, slot.layout, slot.bytes});
+      results.push_back(slot.value);
+    }
+    views.push_back({storage, storage < inputs_.size() && output.is_same(inputs_[storage]),
+                     output.dtype(), output.sizes().vec(), output.strides().vec(),
+                     output.storage_offset()});
   }
-  return std::exchange(capture_, nullptr);
+
+  // A decoder's token writes to its cache, and is worth compiling whole since it is run so often.
+  const bool decodes = traits_.is_inference && !traits_.is_optimizer && written > 0 &&
+                       graph::is_bound_by_launches(recorder.pending().subspan(first_node_));
+  using graph::Sealing;
+  const Sealing::Mode mode = traits_.wants_one_launch || decodes ? Sealing::kOneProgram
+                             : traits_.has_declared_sizes        ? Sealing::kAllPrograms
+                                                                 : Sealing::kLongPrograms;
+  return std::make_shared<Capture>(
+      graph::Replay(recorder.seal(first_node_, {mode, phase_.kind}), starts, results),
+      std::move(contents), std::move(views), traits_.is_optimizer, first_offset_,
+      end_offset_ > first_offset_ ? end_offset_ - first_offset_ : 0);
 }
 
 }  // namespace torch_pjrt::backend

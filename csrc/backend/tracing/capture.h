@@ -1,38 +1,29 @@
-// A graph from torch.compile runs once through the dispatcher, while what it records is noted.
-// A later call with the same layouts appends those fragments again, and runs no op.
+// A graph from torch.compile runs once through the dispatcher, and what it records is sealed. A
+// later call with the same layouts appends the sealed nodes again, and runs no op.
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
-#include "backend/dispatch/recording.h"
+#include "backend/tracing/dry_run.h"
+#include "graph/replay.h"
 
 namespace torch_pjrt::backend {
 
-using Tensors = std::vector<at::Tensor>;
+// What the backend knows of a graph before it runs.
+struct GraphTraits {
+  bool is_optimizer = false;
+  bool is_inference = false;
+  bool wants_one_launch = false;  // mode="reduce-overhead".
+  bool has_declared_sizes = false;
+};
 
-// Values are numbered in the order that they were met.
 struct Capture {
-  struct Step {
-    graph::FragmentPtr fragment;
-    std::vector<int32_t> inputs;
-    int32_t first_result;
-    std::vector<uint64_t> operands;
-    graph::CallSite site;
-    bool starts_op;
-    // For an op that draws: its operands are computed again from a fresh offset.
-    ops::LoweredPtr random = nullptr;
-    std::vector<ops::Number> numbers = {};
-  };
-  // What a storage holds at the end.
+  // What a storage holds at the end. The replay's results are the values of these, in order.
   struct Contents {
-    int32_t value;  // -1 for nothing.
+    size_t storage;  // Among the inputs, and then the new storages.
     ops::LayoutPtr layout;
     int64_t bytes;
-
-    bool operator==(const Contents&) const = default;
   };
   struct Output {
-    size_t storage;  // Among the inputs, and then the new storages.
+    size_t storage;
     bool is_input;
     caffe2::TypeMeta dtype;
     hlo::Dims sizes;
@@ -42,17 +33,16 @@ struct Capture {
 
   // Equal for inputs that one capture serves. Null if none can.
   static std::optional<Key> key_of(const Tensors& inputs);
-  Tensors replay(const Tensors& inputs) const;
 
-  bool is_optimizer = false;
-  int32_t value_count = 0;
-  std::vector<int32_t> inputs;  // The value that each held at the start, or -1.
-  std::vector<std::pair<int32_t, graph::ValuePtr>> constants;
-  std::vector<Step> steps;
-  std::vector<std::pair<int32_t, int32_t>> overwrites;
-  std::vector<std::pair<size_t, Contents>> writes;
-  std::vector<Contents> storages;
+  Tensors run(const Tensors& inputs) const;
+
+  graph::Replay replay;
+  std::vector<Contents> contents;
   std::vector<Output> outputs;
+  bool is_optimizer;
+  // Its draws took this many offsets of the default generator, from the first.
+  uint64_t first_offset;
+  uint64_t offsets;
 };
 
 // While it lives, this thread's ops stay in one phase and start no work, so that the graph's last
@@ -60,29 +50,37 @@ struct Capture {
 class GraphRun final : public Recording::Observer {
  public:
   // With no inputs, nothing is captured.
-  GraphRun(bool is_optimizer, Tensors inputs);
+  GraphRun(const GraphTraits& traits, Tensors inputs);
 
   // Null if the run cannot be repeated, as when it read a value.
   std::shared_ptr<const Capture> finish(const Tensors& outputs);
 
  private:
+  struct Start {
+    // Weak, since a reference counts as a use. It still keeps the address from being reused.
+    std::weak_ptr<graph::Value> value;
+    const graph::Value* address;
+    ops::LayoutPtr layout;
+    int64_t bytes;
+  };
+
+  graph::RandomKey draw(const at::Generator& generator, uint64_t offsets) override;
   void begin_op(Queue& queue) override;
-  void appended(const ops::Lowered& lowered, ops::Numbers numbers,
-                const graph::Node& node) override;
-  void overwritten(const graph::ValuePtr& old, const graph::ValuePtr& next) override;
-  void interrupted() override { capture_ = nullptr; }
+  void appended(const graph::Node& /*node*/) override { ++node_count_; }
+  void interrupted() override;
+  std::shared_ptr<const Capture> seal(graph::Recorder& recorder, const Tensors& outputs) const;
 
-  int32_t number(const graph::ValuePtr& value);
-  int32_t number_or_keep(const graph::ValuePtr& value);
-
+  const GraphTraits traits_;
   const graph::Phase phase_;
   const Tensors inputs_;
-  std::shared_ptr<Capture> capture_;
-  std::vector<Capture::Contents> starts_;  // What each input's storage held at the start.
-  // Weak, since a reference counts as a use. It still keeps the address from being reused.
-  std::map<std::weak_ptr<graph::Value>, int32_t, std::owner_less<>> numbers_;
-  bool has_begun_ = false;
-  bool starts_op_ = false;
+  std::vector<Start> starts_;  // What each input's storage held.
+  bool is_repeatable_;
+  // Where its nodes are among the pending ones, unless work has been started since.
+  std::optional<uint64_t> start_number_;
+  size_t first_node_ = 0;
+  size_t node_count_ = 0;
+  uint64_t first_offset_ = UINT64_MAX;
+  uint64_t end_offset_ = 0;
 };
 
 }  // namespace torch_pjrt::backend

@@ -45,21 +45,7 @@ Exporter::~Exporter() {
     if (value && !value->cell) value->cell = nothing;
   };
   std::ranges::for_each(starts_, fill);
-  for (const Step& step : steps_) std::ranges::for_each(step.node.outputs(), fill);
-}
-
-void Exporter::appended(const ops::Lowered& lowered, ops::Numbers numbers,
-                        const graph::Node& node) {
-  Step& step = steps_.emplace_back(node);
-  if (!lowered.is_random) return;
-  for (const int part : {ops::kSeedNumber, ops::kOffsetNumber}) {
-    std::vector<ops::Number> changed(numbers.begin(), numbers.end());
-    changed[part] = ops::Number::of(changed[part].integer ^ 1);
-    const std::vector<uint64_t> bits = lowered.operand_bits(changed);
-    for (size_t i = 0; i < bits.size(); ++i) {
-      if (bits[i] != node.operands[i]) step.key_parts.emplace_back(i, part);
-    }
-  }
+  for (const graph::Node& node : recorder_.pending()) std::ranges::for_each(node.outputs(), fill);
 }
 
 void Exporter::interrupted() {
@@ -104,8 +90,8 @@ Exporter::Module Exporter::finish(const std::vector<at::Tensor>& outputs) {
 
   const hlo::Value key = main.parameter({hlo::kI64, {2}});
   graph::Callees callees(runtime::TextVariant::kPlatform);
-  for (size_t n = 0; n < steps_.size(); ++n) {
-    const auto& [node, key_parts] = steps_[n];
+  for (size_t n = 0; n < recorder_.pending().size(); ++n) {
+    const graph::Node& node = recorder_.pending()[n];
     const graph::Fragment& fragment = *node.fragment;
     hlo::Values arguments;
     for (size_t i = 0; i < fragment.inputs.size(); ++i) {
@@ -114,15 +100,19 @@ Exporter::Module Exporter::finish(const std::vector<at::Tensor>& outputs) {
     for (size_t i = 0; i < fragment.operands.size(); ++i) {
       arguments.push_back(constant_of(fragment.operands[i], node.operands[i]));
     }
-    for (const auto& [operand, part] : key_parts) {
-      const hlo::Value word = index_dim(key, 0, part) + (part == ops::kOffsetNumber ? n : 0);
-      arguments[fragment.inputs.size() + operand] = convert(word, hlo::kU64);
+    for (const size_t seed : fragment.seed_operands) {
+      // The ops inside a loop or a branch share a node, but not an offset.
+      const uint64_t inner = node.operands[seed + 1] - node.operands[fragment.seed_operands[0] + 1];
+      const size_t place = fragment.inputs.size() + seed;
+      arguments[place] = convert(index_dim(key, 0, 0), hlo::kU64);
+      arguments[place + 1] = convert(index_dim(key, 0, 1) + (n + (inner << 32)), hlo::kU64);
       module.draws = true;
     }
     const hlo::Values made = callees.call(fragment, arguments, std::nullopt);
     for (size_t i = 0; i < made.size(); ++i) known[node.outputs()[i].get()] = made[i];
     for (const graph::Check& check : fragment.checks) {
-      module.checks.push_back({check.kind, str(fragment.op, ": ", check.message)});
+      module.checks.push_back(
+          {check.kind, str(check.op.empty() ? fragment.op : check.op, ": ", check.message)});
     }
   }
 

@@ -28,18 +28,9 @@ class Exporter final : public Recording::Observer {
   Module finish(const std::vector<at::Tensor>& outputs);
 
  private:
-  struct Step {
-    graph::Node node;
-    // For a draw, the places of the seed and the offset among the operands.
-    std::vector<std::pair<size_t, int>> key_parts;
-  };
-
   graph::Recorder& recorder(Queue& /*queue*/) override { return recorder_; }
   ops::Signatures& signatures() override { return signatures_; }
   void begin_op(Queue& /*queue*/) override { recorder_.continue_phase({}); }
-  void appended(const ops::Lowered& lowered, ops::Numbers numbers,
-                const graph::Node& node) override;
-  void overwritten(const graph::ValuePtr& /*old*/, const graph::ValuePtr& /*next*/) override {}
   void interrupted() override;
 
   graph::ValuePtr read(const at::Tensor& tensor);
@@ -49,7 +40,6 @@ class Exporter final : public Recording::Observer {
   ops::Signatures signatures_;
   const std::vector<at::Tensor> inputs_;
   std::vector<graph::ValuePtr> starts_;  // The inputs' values; null for an empty one.
-  std::vector<Step> steps_;
 };
 
 }  // namespace torch_pjrt::backend

@@ -15,9 +15,12 @@ class StrideProbe final : public Recording::Observer {
  private:
   graph::Recorder& recorder(Queue& /*queue*/) override { return recorder_; }
   void begin_op(Queue& /*queue*/) override { recorder_.continue_phase({}); }
-  void appended(const ops::Lowered& /*lowered*/, ops::Numbers /*numbers*/,
-                const graph::Node& /*node*/) override {}
-  void overwritten(const graph::ValuePtr& /*old*/, const graph::ValuePtr& /*next*/) override {}
+  Slot& slot_for(Slot& slot, const c10::Storage& /*storage*/, const TensorView& /*view*/) override {
+    return slot;
+  }
+  graph::RandomKey draw(const at::Generator& /*generator*/, uint64_t /*offsets*/) override {
+    return {};
+  }
   void interrupted() override;
 
   graph::Recorder recorder_;

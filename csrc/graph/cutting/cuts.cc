@@ -1,38 +1,12 @@
 #include "graph/cutting/cuts.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace torch_pjrt::graph {
 namespace {
 
 constexpr int kShortestIrregular = 64;
-
-struct Repeats {
-  int start = 0;
-  int period = 0;
-  int count = 0;
-
-  int end() const { return start + (period * count); }
-  int saving() const { return period * (count - 1); }
-};
-
-// The repeats that save the most compiling. Ties go to the shorter period, then the earlier start.
-Repeats best_repeats(const Key& hashes, int begin, int end) {
-  Repeats best;
-  for (int period = kShortestRepeat; period <= std::min(kLongestRepeat, (end - begin) / 2);
-       ++period) {
-    int start = begin;
-    for (int i = begin; i <= end - period; ++i) {
-      if (i < end - period && hashes[i] == hashes[i + period]) continue;
-      if (i - start >= period) {
-        const Repeats repeats{start, period, ((i - start) / period) + 1};
-        if (repeats.saving() > best.saving()) best = repeats;
-      }
-      start = i + 1;
-    }
-  }
-  return best;
-}
 
 void collect_repeats(const Key& hashes, int begin, int end, std::vector<Repeats>& found_repeats) {
   const Repeats repeats = best_repeats(hashes, begin, end);
@@ -50,7 +24,8 @@ Repeats shifted(Repeats repeats, const std::vector<CutPreference>& preferences) 
       std::ranges::max_element(first, first + repeats.period, {}, &CutPreference::strength);
   const int shift =
       static_cast<int>(preference - first + (preference->is_after ? 1 : 0)) % repeats.period;
-  return shift == 0 ? repeats : Repeats{repeats.start + shift, repeats.period, repeats.count - 1};
+  if (shift == 0) return repeats;
+  return {repeats.start + shift, repeats.period, repeats.count - 1, repeats.group};
 }
 
 // Cuts where the hash of the recent ops is smallest, so that every iteration of a loop is cut
@@ -71,10 +46,15 @@ int least_rolling_hash(const Key& hashes, int begin, int end) {
 }  // namespace
 
 std::vector<int> find_cuts(const Key& hashes, const std::vector<CutPreference>& preferences,
-                           bool more_follow) {
+                           const std::vector<Repeats>& varying, bool more_follow) {
   const int size = static_cast<int>(hashes.size());
   std::vector<Repeats> found_repeats;
-  collect_repeats(hashes, 0, size, found_repeats);
+  int searched = 0;
+  for (const Repeats& repeats : varying) {
+    collect_repeats(hashes, std::exchange(searched, repeats.end()), repeats.start, found_repeats);
+    found_repeats.push_back(repeats);
+  }
+  collect_repeats(hashes, searched, size, found_repeats);
 
   std::vector<int> ends;
   const auto done = [&] { return ends.empty() ? 0 : ends.back(); };
@@ -89,8 +69,11 @@ std::vector<int> find_cuts(const Key& hashes, const std::vector<CutPreference>& 
     if (repeats.start > done()) ends.push_back(repeats.start);
     // If more repeats may follow, the last two stay pending, so that the pattern is found again.
     const bool open = more_follow && size - found.end() < repeats.period;
-    for (int i = 1; i <= repeats.count - (open ? 2 : 0); ++i)
-      ends.push_back(repeats.start + (i * repeats.period));
+    const int grouped = ((repeats.count / repeats.group) - (open ? 2 : 0)) * repeats.group;
+    for (int i = 1; i <= (open ? grouped : repeats.count); ++i) {
+      if (i % repeats.group == 0 || i > grouped)
+        ends.push_back(repeats.start + (i * repeats.period));
+    }
     if (open) return ends;
   }
   cut_irregular_until(size, more_follow ? 2 * kLongestRepeat : kMaxPendingOps);

@@ -2,12 +2,10 @@
 // one program, so compile time does not grow with depth. The cuts depend only on the ops' hashes.
 #pragma once
 
-#include "base/key.h"
+#include "graph/cutting/repeats.h"
 
 namespace torch_pjrt::graph {
 
-constexpr int kShortestRepeat = 16;
-constexpr int kLongestRepeat = 512;
 // Work is started at this many pending ops even if nothing waits for it.
 constexpr int kMaxPendingOps = 2048;
 
@@ -19,8 +17,9 @@ struct CutPreference {
 };
 
 // The end of each program. If more ops will follow, the last end is short of the whole, and what
-// remains is fewer than three of the longest repeats.
+// remains is fewer than three of the longest repeats. The `varying` repeats are cut as they are
+// given, and equal ones are looked for between them.
 std::vector<int> find_cuts(const Key& hashes, const std::vector<CutPreference>& preferences,
-                           bool more_follow);
+                           const std::vector<Repeats>& varying, bool more_follow);
 
 }  // namespace torch_pjrt::graph

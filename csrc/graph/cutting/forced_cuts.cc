@@ -112,10 +112,41 @@ void add_discards(std::span<const Node> nodes, std::vector<Conflict>& conflicts)
   }
 }
 
-}  // namespace
+// The last op before `writer` that reads `old`, but whose results the writer does not wait for.
+std::optional<size_t> unordered_reader(std::span<const Node> nodes, size_t writer,
+                                       const ValuePtr& old) {
+  const uint64_t awaited = new_pass();
+  const auto is_awaited = [&](const ValuePtr& value) { return value->pass == awaited; };
+  for (size_t i = writer + 1; i-- > 0;) {
+    const Node& node = nodes[i];
+    if (node.op_number == nodes[writer].op_number ||
+        std::ranges::any_of(node.outputs(), is_awaited)) {
+      for (const ValuePtr& input : node.inputs()) input->pass = awaited;
+    } else if (std::ranges::count(node.inputs(), old) > 0) {
+      return i;
+    }
+  }
+  return std::nullopt;
+}
 
+// XLA copies an array before it updates a part, unless all that read the old values must run first.
+void add_updates(std::span<const Node> nodes, std::vector<Conflict>& conflicts) {
+  for (size_t i = 0; i < nodes.size(); ++i) {
+    for (const PartialUpdate& update : nodes[i].fragment->updates) {
+      const ValuePtr& old = nodes[i].inputs()[update.input];
+      if (old->storage_id == 0 || old.use_count() == 1) continue;
+      if (const std::optional<size_t> reader = unordered_reader(nodes, i, old)) {
+        conflicts.push_back({*reader, i, start_of_op(nodes, i)});
+      }
+    }
+  }
+}
+
+// The end of each program, the last being the number of nodes.
 std::vector<size_t> forced_cuts(std::span<const Node> nodes) {
+  if (nodes.size() == 1) return {1};
   std::vector<Conflict> conflicts;
+  add_updates(nodes, conflicts);
   add_collectives(nodes, conflicts);
   add_repeats(nodes, conflicts);
   add_discards(nodes, conflicts);
@@ -126,6 +157,20 @@ std::vector<size_t> forced_cuts(std::span<const Node> nodes) {
   }
   ends.push_back(nodes.size());
   return ends;
+}
+
+}  // namespace
+
+void for_each_program(std::span<Node> nodes, const std::vector<size_t>& ends,
+                      const std::function<void(std::span<Node>)>& visit) {
+  size_t done = 0;
+  for (const size_t end : ends) {
+    const size_t begin = done;
+    for (const size_t cut : forced_cuts(nodes.subspan(begin, end - begin))) {
+      visit(nodes.subspan(done, begin + cut - done));
+      done = begin + cut;
+    }
+  }
 }
 
 }  // namespace torch_pjrt::graph

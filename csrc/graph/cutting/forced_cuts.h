@@ -5,7 +5,9 @@
 
 namespace torch_pjrt::graph {
 
-// The end of each program, the last being the number of nodes.
-std::vector<size_t> forced_cuts(std::span<const Node> nodes);
+// Visits the nodes of each program: those up to each of `ends`, with the forced cuts added. The
+// visitor may empty them.
+void for_each_program(std::span<Node> nodes, const std::vector<size_t>& ends,
+                      const std::function<void(std::span<Node>)>& visit);
 
 }  // namespace torch_pjrt::graph

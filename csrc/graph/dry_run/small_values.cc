@@ -44,49 +44,72 @@ void SmallValues::uploaded(Value& value, const hlo::Type& type) {
 
 void SmallValues::launching(std::span<const Node> nodes, std::span<const ValuePtr* const> kept) {
   const Journal::Pause pause;
-  const auto fits = [&](const ValuePtr& value) { return is_small(value->bytes); };
   for (const Node& node : nodes) {
-    if (std::ranges::all_of(node.values, fits)) {
-      Step step{node.fragment, {}, node.operands, 0};
-      bool has_placeholder = false;
-      for (const ValuePtr& input : node.inputs()) {
-        step.inputs.push_back(input->small_value_index);
-        has_placeholder = has_placeholder || is_placeholder(*input);
-      }
-      if (node.collective) {
-        FragmentPtr& equal = fragments_[node.fragment->id];
-        const auto body = [&](auto& x) {
-          return collective_of_equal_ranks(*node.collective, x[0]);
-        };
-        if (!equal) equal = simple_fragment("placeholder", node.fragment->inputs, body);
-        step.fragment = equal;
-      }
-      add(std::move(step), node.outputs(), has_placeholder);
-      continue;
-    }
-    // GradScaler skips the step unless its flag reads 0.
-    const bool is_flag = node.fragment->op.starts_with("aten::_amp");
-    for (size_t i = 0; i < node.outputs().size(); ++i) {
-      if (!fits(node.outputs()[i])) continue;
-      const hlo::Type& type = node.fragment->results[i];
-      FragmentPtr& fill = fragments_[type.hash()];
-      if (!fill) fill = filled(type);
-      const uint64_t number = hlo::is_float(type.dtype) && !is_flag ? 1 : 0;
-      add({fill, {}, {number}, 0}, node.outputs().subspan(i, 1), true);
-    }
+    Indices inputs;
+    for (const ValuePtr& input : node.inputs()) inputs.push_back(input->small_value_index);
+    const Indices made = node.fragment->is_sealed()
+                             ? add_subgraph(*node.fragment->subgraph, inputs, node.operands)
+                             : add_op(node.fragment, inputs, node.operands, node.collective.get());
+    for (size_t i = 0; i < made.size(); ++i) node.outputs()[i]->small_value_index = made[i];
   }
   for (const ValuePtr* value : kept) {
     if ((*value)->small_value_index >= 0) results_[(*value)->small_value_index].is_kept = true;
   }
 }
 
-void SmallValues::add(Step step, std::span<const ValuePtr> outputs, bool is_placeholder) {
-  step.first_result = results_.size();
-  for (const ValuePtr& output : outputs) {
-    output->small_value_index = std::ssize(results_);
-    results_.push_back({steps_.size(), is_placeholder});
+SmallValues::Indices SmallValues::add_subgraph(const Subgraph& subgraph, const Indices& parameters,
+                                               std::span<const uint64_t> operands) {
+  Indices made, outputs;
+  auto source = subgraph.inputs.begin();
+  for (const FragmentPtr& fragment : subgraph.fragments) {
+    Indices inputs;
+    for (size_t i = 0; i < fragment->inputs.size(); ++i, ++source) {
+      inputs.push_back(*source < 0 ? parameters[~*source] : made[*source]);
+    }
+    const size_t count = fragment->operands.size();
+    std::ranges::copy(add_op(fragment, inputs, operands.first(count), nullptr),
+                      std::back_inserter(made));
+    operands = operands.subspan(count);
   }
+  for (const int32_t output : subgraph.outputs) outputs.push_back(made[output]);
+  return outputs;
+}
+
+SmallValues::Indices SmallValues::add_op(const FragmentPtr& fragment, const Indices& inputs,
+                                         std::span<const uint64_t> operands,
+                                         const runtime::GroupCall* collective) {
+  const auto fits = [&](const hlo::Type& type) { return is_small(type.bytes()); };
+  if (std::ranges::all_of(fragment->inputs, fits) && std::ranges::all_of(fragment->results, fits) &&
+      std::ranges::count(inputs, -1) == 0) {
+    Step step{fragment, inputs, {operands.begin(), operands.end()}, 0};
+    if (collective != nullptr) {
+      FragmentPtr& equal = fragments_[fragment->id];
+      const auto body = [&](auto& x) { return collective_of_equal_ranks(*collective, x[0]); };
+      if (!equal) equal = simple_fragment("placeholder", fragment->inputs, body);
+      step.fragment = equal;
+    }
+    return add(std::move(step),
+               std::ranges::any_of(inputs, [&](int64_t i) { return results_[i].is_placeholder; }));
+  }
+  // GradScaler skips the step unless its flag reads 0.
+  const bool is_flag = fragment->op.starts_with("aten::_amp");
+  Indices made;
+  for (const hlo::Type& type : fragment->results) {
+    made.push_back(-1);
+    if (!fits(type)) continue;
+    FragmentPtr& fill = fragments_[type.hash()];
+    if (!fill) fill = filled(type);
+    const uint64_t number = hlo::is_float(type.dtype) && !is_flag ? 1 : 0;
+    made.back() = add({fill, {}, {number}, 0}, true)[0];
+  }
+  return made;
+}
+
+SmallValues::Indices SmallValues::add(Step step, bool is_placeholder) {
+  step.first_result = results_.size();
+  results_.resize(results_.size() + step.fragment->results.size(), {steps_.size(), is_placeholder});
   steps_.push_back(std::move(step));
+  return hlo::range(static_cast<int64_t>(steps_.back().first_result), std::ssize(results_));
 }
 
 void SmallValues::download(const Value& value, void* destination,

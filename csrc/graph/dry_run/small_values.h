@@ -27,9 +27,11 @@ class SmallValues final : public ValueListener, public Reader {
                 const std::function<void()>& unlock) override;
 
  private:
+  using Indices = std::vector<int64_t>;  // Among `results_`; -1 for a large value.
+
   struct Step {
     FragmentPtr fragment;
-    std::vector<int64_t> inputs;
+    Indices inputs;
     std::vector<uint64_t> operands;
     size_t first_result;
   };
@@ -43,7 +45,11 @@ class SmallValues final : public ValueListener, public Reader {
   bool is_small(int64_t bytes) const { return bytes <= max_bytes_; }
   // The same value on `device_`.
   ValuePtr compute(const Value& value);
-  void add(Step step, std::span<const ValuePtr> outputs, bool is_placeholder);
+  Indices add_subgraph(const Subgraph& subgraph, const Indices& parameters,
+                       std::span<const uint64_t> operands);
+  Indices add_op(const FragmentPtr& fragment, const Indices& inputs,
+                 std::span<const uint64_t> operands, const runtime::GroupCall* collective);
+  Indices add(Step step, bool is_placeholder);
 
   const int64_t max_bytes_;
   runtime::Device device_;

@@ -42,6 +42,14 @@ const Code& Fragment::code_for(runtime::PlatformKind platform_kind) const {
   return found == codes.end() ? *codes[0] : **found;
 }
 
+void Fragment::change_keys(std::span<uint64_t> operand_bits, const Rekey& rekey) const {
+  for (const size_t seed : seed_operands) {
+    const RandomKey key = rekey({operand_bits[seed], operand_bits[seed + 1]});
+    operand_bits[seed] = key.seed;
+    operand_bits[seed + 1] = key.offset;
+  }
+}
+
 std::shared_ptr<Fragment> simple_fragment(
     std::string op, const std::vector<hlo::Type>& inputs,
     const std::function<hlo::Value(const hlo::Values&)>& body) {

@@ -3,8 +3,10 @@
 
 #include <map>
 #include <memory>
+#include <span>
 
 #include "base/error.h"
+#include "graph/nodes/call_site.h"
 #include "runtime/platform_kind.h"
 #include "stablehlo/builders/collective.h"
 #include "stablehlo/passes/skeleton.h"
@@ -14,7 +16,26 @@ namespace torch_pjrt::graph {
 struct Check {
   ErrorKind kind;
   std::string message;  // "{}" stands for the offending value.
+  // These two are set if it comes from an op inside the fragment.
+  std::string op = {};
+  CallSite site = kUnknownSite;
 };
+
+// A result that is a large input with a small part changed, and so should take that one's buffer.
+struct PartialUpdate {
+  int32_t input;
+  int32_t result;
+  CallSite site = kUnknownSite;  // As for a check.
+};
+
+// What an op's random bits are a function of.
+struct RandomKey {
+  uint64_t seed;
+  uint64_t offset;
+};
+using Rekey = std::function<RandomKey(RandomKey)>;
+
+struct Subgraph;
 
 // A fragment's function, as one kind of platform gets it.
 struct Code {
@@ -46,10 +67,15 @@ struct Fragment {
   // Sets `id`, once all else is set.
   void identify();
   const Code& code_for(runtime::PlatformKind platform_kind) const;
+  bool is_sealed() const { return subgraph != nullptr; }
+  // Whether it reads or writes a view of a storage, for some op.
+  bool is_view() const { return op.starts_with("aten::as_strided"); }
+  void change_keys(std::span<uint64_t> operand_bits, const Rekey& rekey) const;
 
   std::string op;
   // The platform's, and then those of the targets that get another text.
   std::vector<CodePtr> codes;
+  std::shared_ptr<const Subgraph> subgraph;  // A sealed fragment has this flat one, and no codes.
   // The targets that would leave it to the CPU, and why.
   std::map<runtime::PlatformKind, std::string> fallback_reasons;
   std::optional<FusedKernel> fused_kernel;
@@ -59,6 +85,8 @@ struct Fragment {
   std::vector<hlo::DType> shared_operands;  // Of a padded fragment.
   std::vector<hlo::Type> results;
   std::vector<Check> checks;
+  std::vector<size_t> seed_operands;  // The operand after each is its offset.
+  std::vector<PartialUpdate> updates;
   bool is_costly = false;  // It has a matrix product, a loop or the like. Set by `identify`.
   bool is_collective = false;
   std::vector<int> devices;  // That a collective spans; none if it goes through the host.
@@ -66,6 +94,7 @@ struct Fragment {
 };
 
 using FragmentPtr = std::shared_ptr<const Fragment>;
+using Fragments = std::vector<FragmentPtr>;
 
 // Of one result, with no operands, and the same on every platform.
 std::shared_ptr<Fragment> simple_fragment(

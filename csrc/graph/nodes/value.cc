@@ -38,4 +38,13 @@ void Padding::for_each_row(const std::function<void(int64_t, int64_t, int64_t)>&
   }
 }
 
+void note_overwrite(Value& old, Value& next) {
+  static std::atomic<uint64_t> storage_ids;
+  if (old.storage_id == 0) {
+    old.storage_id = ++storage_ids;
+    old.is_initial = true;
+  }
+  next.storage_id = old.storage_id;
+}
+
 }  // namespace torch_pjrt::graph

@@ -62,6 +62,7 @@ struct Value {
   uint64_t storage_id = 0;
   std::shared_ptr<Overwrite> overwrite;  // Only while it is pending.
   std::weak_ptr<ValueBackup> backup;
+  uint64_t serial = 0;  // Names it to the history of sizes; 0 until that has met it.
 
   // Scratch for a pass over pending work, valid while `pass` is that pass's number.
   uint64_t pass = 0;
@@ -71,5 +72,8 @@ struct Value {
 };
 
 using ValuePtr = std::shared_ptr<Value>;
+
+// Notes that a storage which held `old` now holds `next`.
+void note_overwrite(Value& old, Value& next);
 
 }  // namespace torch_pjrt::graph

@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <cstdlib>
 #include <map>
+#include <utility>
 
+#include "graph/nodes/subgraph.h"
 #include "runtime/limits.h"
 #include "stablehlo/ir/function.h"
 #include "stablehlo/passes/neuron.h"
@@ -17,6 +19,8 @@ using hlo::Dims;
 // No value may grow by more than this factor plus this many bytes.
 constexpr double kMaxGrowth = 4;
 constexpr double kFreeBytes = 16 << 20;
+// Work on arrays up to this size takes about as long whatever their size.
+constexpr double kTinyBytes = 64 << 10;
 
 // The padding rules count in 32 bits, and add two sizes or a size and a start.
 bool fits_in_32_bits(const hlo::Skeleton& skeleton, const hlo::Variable* variables) {
@@ -33,7 +37,8 @@ bool fits_in_32_bits(const hlo::Skeleton& skeleton, const hlo::Variable* variabl
   return !varies || !is_large;
 }
 
-bool is_affordable(const Fragments& sequence, const Variation& variation, const Dims& sizes) {
+bool is_affordable(const Fragments& sequence, const Variation& variation, const Dims& sizes,
+                   Buckets buckets) {
   size_t first = 0;
   for (const FragmentPtr& fragment : sequence) {
     for (const CodePtr& code : fragment->codes) {
@@ -47,9 +52,11 @@ bool is_affordable(const Fragments& sequence, const Variation& variation, const 
           padded *= static_cast<double>(symbol < 0 ? size : sizes[symbol]);
           varies = varies || symbol >= 0;
         }
-        const double free_elements = kFreeBytes / static_cast<double>(byte_size(array.dtype));
+        const auto item = static_cast<double>(byte_size(array.dtype));
+        const double most = buckets == Buckets::kWide ? kTinyBytes / item
+                                                      : (kMaxGrowth * exact) + (kFreeBytes / item);
         // The padding rules count elements in 32 bits.
-        if (padded > (kMaxGrowth * exact) + free_elements || (padded > INT32_MAX && varies)) {
+        if (varies && padded > std::min<double>(most, INT32_MAX)) {
           return false;
         }
       }
@@ -99,26 +106,45 @@ FragmentPtr pad(const Fragment& exact, const std::vector<hlo::Variable>& variabl
   fragment->operands = exact.operands;
   fragment->shared_operands = added;
   fragment->checks = exact.checks;
+  fragment->updates = exact.updates;
+  fragment->seed_operands = exact.seed_operands;
   fragment->identify();
   return fragment;
 }
 
+// `exact`, with the next of `leaves` in place of its own.
+FragmentPtr rebuilt(const FragmentPtr& exact, std::span<const FragmentPtr>& leaves) {
+  const size_t count = exact->is_sealed() ? exact->subgraph->fragments.size() : 1;
+  const auto own = std::exchange(leaves, leaves.subspan(count)).first(count);
+  if (!exact->is_sealed()) return own[0];
+  Subgraph subgraph = *exact->subgraph;
+  subgraph.fragments.assign(own.begin(), own.end());
+  return sealed_fragment(std::move(subgraph));
+}
+
 }  // namespace
 
-PaddedFragmentsPtr PaddedFragments::make(const Fragments& sequence, const Variation& variation,
-                                         const Dims& numbers, PaddedCodes& known) {
-  Dims sizes = variation.padded_sizes(numbers, true);
-  if (!is_affordable(sequence, variation, sizes)) sizes = variation.padded_sizes(numbers, false);
-  if (!is_affordable(sequence, variation, sizes)) return nullptr;
+std::optional<Dims> affordable_sizes(const Fragments& leaves, const Variation& variation,
+                                     const Dims& numbers) {
+  for (const Buckets buckets : {Buckets::kWide, Buckets::kAhead, Buckets::kTight}) {
+    Dims sizes = variation.padded_sizes(numbers, buckets);
+    if (is_affordable(leaves, variation, sizes, buckets)) return sizes;
+  }
+  return std::nullopt;
+}
 
+PaddedFragmentsPtr PaddedFragments::make(const Fragments& sequence, const Variation& variation,
+                                         const Dims& numbers, const Dims& sizes,
+                                         PaddedCodes& known) {
   auto padded = std::make_shared<PaddedFragments>();
   for (const Variation::Symbol& symbol : variation.symbols()) {
     padded->dtypes.push_back(operand_dtype(symbol.role));
     padded->bits.push_back(numbers[symbol.position]);
   }
   std::map<Dims, FragmentPtr> made;
+  Fragments leaves;
   size_t position = 0;
-  for (const FragmentPtr& exact : sequence) {
+  for (const FragmentPtr& exact : leaves_of(sequence)) {
     std::vector<hlo::Variable> variables;
     std::vector<int32_t> used;
     std::vector<hlo::DType> added;
@@ -139,8 +165,12 @@ PaddedFragmentsPtr PaddedFragments::make(const Fragments& sequence, const Variat
     FragmentPtr& fragment = made[key];
     if (!fragment) fragment = used.empty() ? exact : pad(*exact, variables, added, known);
     if (!fragment) return nullptr;
-    padded->fragments.push_back(fragment);
+    leaves.push_back(fragment);
     padded->uses.insert(padded->uses.end(), used.begin(), used.end());
+  }
+  std::span<const FragmentPtr> rest = leaves;
+  for (const FragmentPtr& exact : sequence) {
+    const FragmentPtr& fragment = padded->fragments.emplace_back(rebuilt(exact, rest));
     for (size_t i = 0; i < exact->results.size(); ++i) {
       padded->results.push_back(Padding::between(exact->results[i], fragment->results[i]));
     }

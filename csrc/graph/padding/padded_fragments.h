@@ -11,10 +11,12 @@ namespace torch_pjrt::graph {
 using PaddedCodes = LruCacheByHash<CodePtr>;
 
 struct PaddedFragments {
-  // Null if an op cannot take padding, or if padding would waste too much.
+  // `variation` is of the sequence's leaves, and `sizes` has one for each of its symbols. Null if
+  // an op cannot take padding.
   static std::shared_ptr<const PaddedFragments> make(const Fragments& sequence,
                                                      const Variation& variation,
-                                                     const hlo::Dims& numbers, PaddedCodes& known);
+                                                     const hlo::Dims& numbers,
+                                                     const hlo::Dims& sizes, PaddedCodes& known);
 
   Fragments fragments;
   // Operands that the fragments share: the true sizes, and whatever else varies with them.
@@ -25,5 +27,9 @@ struct PaddedFragments {
 };
 
 using PaddedFragmentsPtr = std::shared_ptr<const PaddedFragments>;
+
+// A size for each symbol, in the widest buckets that waste little. Null if all waste too much.
+std::optional<hlo::Dims> affordable_sizes(const Fragments& leaves, const Variation& variation,
+                                          const hlo::Dims& numbers);
 
 }  // namespace torch_pjrt::graph

@@ -4,6 +4,7 @@
 #include <bit>
 #include <map>
 #include <numeric>
+#include <set>
 
 #include "base/key.h"
 
@@ -18,11 +19,10 @@ constexpr int64_t kMinGrowingBucket = 128;
 // Above this, doubling would waste too much, so there are four buckets to each doubling.
 constexpr int64_t kLargestDoubling = 1024;
 
-int64_t bucket(int64_t size, int64_t least) {
-  const auto power = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(size)));
-  if (power <= kLargestDoubling) return std::max(power, least);
-  const int64_t step = power / 8;
-  return (size + step - 1) / step * step;
+int64_t wide_bucket(int64_t size) {
+  int64_t room = kMinGrowingBucket;
+  while (room < size) room *= 4;
+  return room;
 }
 
 Dims direction(Dims values) {
@@ -38,6 +38,13 @@ bool counts_up(const Dims& values) {
 }
 
 }  // namespace
+
+int64_t bucket_of(int64_t size) {
+  const auto power = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(size)));
+  if (power <= kLargestDoubling) return std::max(power, kMinBucket);
+  const int64_t step = power / 8;
+  return (size + step - 1) / step * step;
+}
 
 uint64_t skeleton_of(const Fragments& sequence) {
   uint64_t skeleton = 0;
@@ -96,6 +103,28 @@ Variation::Variation(const Fragments& sequence, const std::vector<Dims>& samples
     symbol.base = smallest.at(direction(values_at(symbol.position)));
     symbol.grows = counts_up(values_at(symbol.base));
   }
+  find_siblings(sequence);
+}
+
+void Variation::find_siblings(const Fragments& sequence) {
+  constexpr size_t kFewestSiblings = 3;
+  size_t first = 0;
+  for (const FragmentPtr& fragment : sequence) {
+    if (fragment->op.starts_with("aten::cat")) {
+      std::map<size_t, std::set<size_t>> bases_by_dim;
+      for (const hlo::Skeleton::Array& piece :
+           std::span(fragment->codes[0]->skeleton.arrays).first(fragment->inputs.size())) {
+        for (size_t dim = 0; dim < piece.rank; ++dim) {
+          const int symbol = symbol_at_[first + piece.first_size + dim];
+          if (symbol >= 0) bases_by_dim[dim].insert(symbols_[symbol].base);
+        }
+      }
+      for (const auto& [dim, bases] : bases_by_dim) {
+        if (bases.size() >= kFewestSiblings) siblings_.emplace_back(bases.begin(), bases.end());
+      }
+    }
+    for (const CodePtr& code : fragment->codes) first += code->skeleton.numbers.size();
+  }
 }
 
 bool Variation::fits(const Dims& numbers) const {
@@ -106,7 +135,12 @@ bool Variation::fits(const Dims& numbers) const {
   return true;
 }
 
-Dims Variation::padded_sizes(const Dims& numbers, bool ahead) const {
+Dims Variation::padded_sizes(const Dims& numbers, Buckets buckets) const {
+  std::map<size_t, int64_t> longest_sibling;
+  for (const std::vector<size_t>& bases : siblings_) {
+    const size_t longest = std::ranges::max(bases, {}, [&](size_t base) { return numbers[base]; });
+    for (const size_t base : bases) longest_sibling[base] = numbers[longest];
+  }
   Dims sizes;
   for (const Symbol& symbol : symbols_) {
     const int64_t size = numbers[symbol.position], base = numbers[symbol.base];
@@ -114,7 +148,13 @@ Dims Variation::padded_sizes(const Dims& numbers, bool ahead) const {
       sizes.push_back(size);
       continue;
     }
-    const int64_t room = bucket(base, ahead && symbol.grows ? kMinGrowingBucket : kMinBucket);
+    int64_t room = bucket_of(base);
+    if (buckets != Buckets::kTight) {
+      const int64_t needed = std::max(base, longest_sibling[symbol.base]);
+      room = buckets == Buckets::kWide
+                 ? wide_bucket(needed)
+                 : std::max(bucket_of(needed), symbol.grows ? kMinGrowingBucket : 0);
+    }
     sizes.push_back(((size * room) + base - 1) / base);
   }
   return sizes;

@@ -7,12 +7,19 @@
 
 namespace torch_pjrt::graph {
 
-using Fragments = std::vector<FragmentPtr>;
-
 // Sequences with one skeleton differ only in their numbers, which correspond by position.
 uint64_t skeleton_of(const Fragments& sequence);
 hlo::Dims numbers_of(const Fragments& sequence);
 int64_t count_differences(const hlo::Dims& a, const hlo::Dims& b);
+
+// The largest size of the bucket that holds this one.
+int64_t bucket_of(int64_t size);
+
+enum class Buckets : uint8_t {
+  kWide,   // Few, for arrays so small that their size costs nothing.
+  kAhead,  // A size that grows is given room for many steps.
+  kTight,
+};
 
 // It is only a guess about later sequences: any variation that fits a sequence gives right results.
 class Variation {
@@ -31,8 +38,8 @@ class Variation {
   Variation(const Fragments& sequence, const std::vector<hlo::Dims>& samples);
 
   bool fits(const hlo::Dims& numbers) const;
-  // A size for each symbol. With `ahead`, one that grows is given room for many steps.
-  hlo::Dims padded_sizes(const hlo::Dims& numbers, bool ahead) const;
+  // A size for each symbol.
+  hlo::Dims padded_sizes(const hlo::Dims& numbers, Buckets buckets) const;
 
   const hlo::Dims& sample() const { return sample_; }
   const std::vector<Symbol>& symbols() const { return symbols_; }
@@ -40,9 +47,14 @@ class Variation {
   int symbol_at(size_t position) const { return symbol_at_[position]; }
 
  private:
+  void find_siblings(const Fragments& sequence);
+
   hlo::Dims sample_;
   std::vector<int> symbol_at_;
   std::vector<Symbol> symbols_;
+  // The bases of the pieces of a ragged concatenation. They share a bucket, or else each
+  // combination of theirs would be a program.
+  std::vector<std::vector<size_t>> siblings_;
 };
 
 }  // namespace torch_pjrt::graph

@@ -23,7 +23,10 @@ void Journal::note_launch(const ProgramText& source, std::span<const Node> nodes
   const uint64_t id = KeyHash()(key);
   key.insert(key.end(), source.sites.begin(), source.sites.end());
   std::shared_ptr<Use>& use = uses_[std::move(key)];
-  if (!use) use = std::make_shared<Use>(source, id);
+  if (!use) {
+    use = std::make_shared<Use>(source, id);
+    use->source.flatten();
+  }
   if (!nodes.empty()) last_launched_ = nodes[nodes.size() / 2].op_number;
   Entry& entry = note(Entry::kLaunch, last_launched_, kUnknownSite);
   entry.time = pause.start();

@@ -19,15 +19,15 @@ class Journal {
   };
 
   struct Entry {
-    enum Kind : uint8_t { kLaunch, kRead, kPlaceholderRead, kFallback, kSend, kReceive };
+    enum Kind : uint8_t { kLaunch, kRead, kPlaceholderRead, kFallback, kSend, kReceive, kCopy };
 
     Kind kind;
     uint64_t op_number;
     double time;
     CallSite site = kUnknownSite;
     std::string what = {};
-    int peer = 0;  // This and the next are a message's.
-    int64_t bytes = 0;
+    int peer = 0;                        // Of a message.
+    int64_t bytes = 0;                   // Of a message or a forced copy.
     std::shared_ptr<Use> use = nullptr;  // This and the rest are a launch's.
     int64_t live_bytes = 0;
     uint64_t flush_number = 0;

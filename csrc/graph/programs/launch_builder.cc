@@ -6,6 +6,7 @@
 #include "graph/nodes/history.h"
 #include "graph/programs/launch_span.h"
 #include "graph/programs/splitting.h"
+#include "runtime/counters.h"
 #include "stablehlo/passes/padded_step.h"
 
 namespace torch_pjrt::graph {
@@ -19,7 +20,8 @@ runtime::PendingCheck pending_check(const Node& node, size_t index) {
       message.replace(hole, 2, std::to_string(bad_value));
     }
     return Error(check.kind,
-                 str(fragment->op, ": ", message, " (called at ", site_name(site), ")"));
+                 str(check.op.empty() ? fragment->op : check.op, ": ", message, " (called at ",
+                     site_name(check.site == kUnknownSite ? site : check.site), ")"));
   };
   return {std::move(error), node.thread};
 }
@@ -27,66 +29,6 @@ runtime::PendingCheck pending_check(const Node& node, size_t index) {
 uint64_t padded_hash(const Value& value) { return value.padding ? value.padding->hash : 0; }
 
 }  // namespace
-
-// Numbered as in ProgramText.
-struct LaunchBuilder::Wiring {
-  explicit Wiring(std::span<const Node> nodes) {
-    const uint64_t pass = new_pass();
-    std::vector<const ValuePtr*> results;
-    const auto number = [&](const ValuePtr& value, int32_t index) {
-      value->pass = pass;
-      value->index = index;
-      value->uses = 0;
-    };
-    for (const Node& node : nodes) {
-      for (const ValuePtr& input : node.inputs()) {
-        if (input->pass != pass) {
-          number(input, ~static_cast<int32_t>(parameters.size()));
-          parameters.push_back(&input);
-        }
-        ++input->uses;
-        inputs.push_back(input->index);
-      }
-      for (const ValuePtr& output : node.outputs()) {
-        number(output, static_cast<int32_t>(results.size()));
-        // A discarded result then counts as shared, and so is kept.
-        if (!node.is_discarded) ++output->uses;
-        results.push_back(&output);
-      }
-    }
-
-    // Any reference beyond these nodes' own is a storage's or a later node's.
-    const auto is_shared = [](const ValuePtr& value) { return value.use_count() > value->uses; };
-    std::vector<Value*> donatable;
-    for (const ValuePtr* parameter : parameters) {
-      if ((*parameter)->storage_id != 0 && !is_shared(*parameter))
-        donatable.push_back(parameter->get());
-    }
-    std::ranges::stable_sort(donatable, {}, &Value::storage_id);
-    for (const ValuePtr* result : results) {
-      if (!is_shared(*result)) continue;
-      kept.push_back(result);
-      donors.push_back(take_donor(donatable, **result));
-    }
-  }
-
-  static Value* take_donor(std::vector<Value*>& donatable, const Value& result) {
-    const auto donor =
-        std::ranges::lower_bound(donatable, result.storage_id, {}, &Value::storage_id);
-    if (donor == donatable.end() || (*donor)->storage_id != result.storage_id ||
-        (*donor)->type_hash != result.type_hash) {
-      return nullptr;
-    }
-    Value* taken = *donor;
-    donatable.erase(donor);
-    return taken;
-  }
-
-  std::vector<const ValuePtr*> parameters;
-  std::vector<int32_t> inputs;
-  std::vector<const ValuePtr*> kept;
-  std::vector<Value*> donors;  // For each of `kept`; may be null.
-};
 
 void LaunchBuilder::launch(std::span<Node> nodes, uint64_t flush_number,
                            runtime::Phase::Kind phase) {
@@ -109,14 +51,13 @@ void LaunchBuilder::start(std::span<const Node> nodes, const Wiring& wiring, uin
                           runtime::Launch launch) {
   ProgramText source;
   source.inputs = wiring.inputs;
-  source.sites = sites_of(nodes);
+  if (listeners_.journal == nullptr && !wants_lines()) last_site_ = kUnknownSite;
+  source.sites = sites_of(nodes, last_site_);
   source.flush_number = flush_number;
   source.fragments.reserve(nodes.size());
   for (const Node& node : nodes) source.fragments.push_back(node.fragment);
-  const bool has_padded_inputs = std::ranges::any_of(
-      wiring.parameters, [](const ValuePtr* value) { return (*value)->padding != nullptr; });
   const PaddedFragmentsPtr padded =
-      pads_ ? history_.choose(source.fragments, flush_number, has_padded_inputs) : nullptr;
+      pads_ ? history_.choose(source.fragments, wiring, flush_number) : nullptr;
   if (padded) {
     source.is_padded = true;
     source.fragments = padded->fragments;
@@ -163,6 +104,7 @@ void LaunchBuilder::start(std::span<const Node> nodes, const Wiring& wiring, uin
     History::note_launch(*wiring.kept[i], fits ? donor : nullptr);
   }
   launch.live_bytes = memory.stats().bytes.current;
+  note_forced_copies(nodes, source);
   if (listeners_.journal != nullptr) {
     listeners_.journal->note_launch(source, nodes, wiring.parameters, wiring.kept,
                                     launch.live_bytes);
@@ -172,19 +114,21 @@ void LaunchBuilder::start(std::span<const Node> nodes, const Wiring& wiring, uin
   launcher_.launch(std::move(launch));
 }
 
-// Views and plain copies have no line of their own, and take their op's or the one before.
-std::vector<CallSite> LaunchBuilder::sites_of(std::span<const Node> nodes) {
-  if (listeners_.journal == nullptr && !wants_lines()) last_site_ = kUnknownSite;
-  std::vector<CallSite> sites(nodes.size());
-  for (size_t begin = 0, end = 0; begin < nodes.size(); begin = end) {
-    CallSite site = kUnknownSite;
-    for (; end < nodes.size() && nodes[end].op_number == nodes[begin].op_number; ++end) {
-      site = std::max(site, nodes[end].site);
+// A small write copies its whole storage if something else still holds the old values.
+void LaunchBuilder::note_forced_copies(std::span<const Node> nodes, const ProgramText& source) {
+  for (size_t n = 0; n < nodes.size(); ++n) {
+    const Node& node = nodes[n];
+    for (const PartialUpdate& update : node.fragment->updates) {
+      const ValuePtr& old = node.inputs()[update.input];
+      const bool overwrites =
+          old->storage_id != 0 && old->storage_id == node.outputs()[update.result]->storage_id;
+      if (!overwrites || old->index >= 0 || old.use_count() <= old->uses) continue;
+      ++runtime::counters.forced_copies;
+      if (listeners_.journal == nullptr) continue;
+      const CallSite site = update.site == kUnknownSite ? source.sites[n] : update.site;
+      listeners_.journal->note(Journal::Entry::kCopy, node.op_number, site).bytes = old->bytes;
     }
-    if (site != kUnknownSite) last_site_ = site;
-    std::ranges::fill(std::span(sites).subspan(begin, end - begin), last_site_);
   }
-  return sites;
 }
 
 // Only removing padding changes the value, so a weight that was padded by mistake does not stay

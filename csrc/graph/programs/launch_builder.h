@@ -29,14 +29,13 @@ class LaunchBuilder {
 
   // Empties the nodes. Those before them must have been emptied, and those after must not.
   void launch(std::span<Node> nodes, uint64_t flush_number, runtime::Phase::Kind phase);
+  void declare_bucket(const std::vector<Fragments>& samples) { history_.declare(samples); }
   ProgramCache& cache() { return cache_; }
 
  private:
-  struct Wiring;
-
   void start(std::span<const Node> nodes, const Wiring& wiring, uint64_t flush_number,
              runtime::Launch launch);
-  std::vector<CallSite> sites_of(std::span<const Node> nodes);
+  void note_forced_copies(std::span<const Node> nodes, const ProgramText& source);
   runtime::CellPtr input_buffer(Value& value, const hlo::Type& logical, const hlo::Type& wanted);
   runtime::CellPtr change_padding(runtime::CellPtr cell, const hlo::Type& from,
                                   const hlo::Type& to);

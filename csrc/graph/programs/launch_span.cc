@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "graph/nodes/subgraph.h"
+
 namespace torch_pjrt::graph {
 namespace {
 
@@ -45,17 +47,24 @@ runtime::SpanPtr span_of(std::span<const Node> nodes, const std::vector<CallSite
   auto span = std::make_shared<runtime::Span>();
   Counts ops, lines, weights;
   int64_t most = -1;
-  for (size_t i = 0; i < nodes.size(); ++i) {
-    const std::string& op = nodes[i].fragment->op;
+  const auto add = [&](const Fragment& fragment, CallSite site, uint32_t profiled_op) {
     int64_t bytes = 0;
-    for (const ValuePtr& value : nodes[i].values) bytes += value->bytes;
-    if (op.starts_with("aten::as_strided")) bytes = 0;  // XLA fuses views away.
-    ops.add(op, 1);
-    weights.add(op, bytes);
-    if (sites[i] != kUnknownSite) lines.add(site_name(sites[i]), 1);
-    if (nodes[i].profiled_op != 0 && bytes > most) {
+    for (const hlo::Type& type : fragment.inputs) bytes += type.bytes();
+    for (const hlo::Type& type : fragment.results) bytes += type.bytes();
+    if (fragment.is_view()) bytes = 0;  // XLA fuses views away.
+    ops.add(fragment.op, 1);
+    weights.add(fragment.op, bytes);
+    if (site != kUnknownSite) lines.add(site_name(site), 1);
+    if (profiled_op != 0 && bytes > most) {
       most = bytes;
-      span->op = nodes[i].profiled_op;
+      span->op = profiled_op;
+    }
+  };
+  for (size_t i = 0; i < nodes.size(); ++i) {
+    const Subgraph* inner = nodes[i].fragment->subgraph.get();
+    if (inner == nullptr) add(*nodes[i].fragment, sites[i], nodes[i].profiled_op);
+    for (size_t n = 0; inner != nullptr && n < inner->fragments.size(); ++n) {
+      add(*inner->fragments[n], inner->sites[n], nodes[i].profiled_op);
     }
   }
   span->name = ": " + weights.largest(kOpsInName);

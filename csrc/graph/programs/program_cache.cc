@@ -11,17 +11,18 @@ constexpr int kFlushesWithLines = 6;
 
 }  // namespace
 
-runtime::Program ProgramCache::find_or_compile(const std::shared_ptr<ProgramText>& source) {
+ProgramCache::Entry ProgramCache::find_or_compile(ProgramText source) {
   const std::scoped_lock lock(mutex_);
-  const Key key = source->key();
+  const Key key = source.key();
   const Entry* known = entries_.find(key);
   // The cause of a failure may have passed, as when the device was full.
-  if (known != nullptr && !known->compile_info->has_failed) return known->program;
+  if (known != nullptr && !known->source->compile_info->has_failed) return *known;
   want_lines(kFlushesWithLines);
-  ProgramLog::instance().add(source, KeyHash()(key));
+  const auto flat = std::make_shared<ProgramText>(std::move(source));
+  flat->flatten();
+  ProgramLog::instance().add(flat, KeyHash()(key));
   Entry& entry = entries_.insert(key, runtime::max_programs, known != nullptr ? 0 : 1);
-  entry = {launcher_.compile(source), source->compile_info};
-  return entry.program;
+  return entry = {launcher_.compile(flat), flat};
 }
 
 void ProgramCache::clear() {

@@ -14,15 +14,15 @@ class ProgramCache {
  public:
   explicit ProgramCache(runtime::Launcher& launcher) : launcher_(launcher) {}
 
-  runtime::Program find_or_compile(const std::shared_ptr<ProgramText>& source);
+  struct Entry {
+    runtime::Program program;
+    std::shared_ptr<const ProgramText> source;  // Flat, and with the lines of its first use.
+  };
+
+  Entry find_or_compile(ProgramText source);
   void clear();
 
  private:
-  struct Entry {
-    runtime::Program program;
-    std::shared_ptr<const runtime::CompileInfo> compile_info;
-  };
-
   runtime::Launcher& launcher_;
   std::mutex mutex_;
   LruCache<Entry> entries_;

@@ -52,6 +52,27 @@ class Unpacker {
   int64_t next_double_ = 0;
 };
 
+// A lowering updates a narrow float on XLA:CPU as an integer, but a bitcast there is a pass over
+// the array. That plugin checks only the size of an argument, so a donated one is declared as the
+// integer, and the bitcasts cancel.
+std::set<int32_t> parameters_as_bits(const ProgramText& program, runtime::TextVariant variant) {
+  std::set<int32_t> found;
+  auto inputs = program.inputs.begin();
+  for (const FragmentPtr& fragment : program.fragments) {
+    for (const PartialUpdate& update : fragment->updates) {
+      const int32_t source = inputs[update.input];
+      if (variant == runtime::TextVariant::kPlatform && source < 0 &&
+          fragment->codes[0]->platform_kind == runtime::PlatformKind::kCpu &&
+          is_widened_on_cpu(fragment->inputs[update.input].dtype) &&
+          std::ranges::count(program.donors, source) > 0) {
+        found.insert(source);
+      }
+    }
+    inputs += std::ssize(fragment->inputs);
+  }
+  return found;
+}
+
 }  // namespace
 
 void pack_operand(DType dtype, uint64_t bits, std::vector<uint32_t>& words,
@@ -61,12 +82,24 @@ void pack_operand(DType dtype, uint64_t bits, std::vector<uint32_t>& words,
   if (dtype == hlo::kI64 || dtype == hlo::kU64) words.push_back(static_cast<uint32_t>(bits >> 32));
 }
 
+ProgramText ProgramText::of(const FragmentPtr& fragment) {
+  ProgramText alone;
+  alone.fragments = {fragment};
+  for (int32_t i = 0; i < std::ssize(fragment->inputs); ++i) alone.inputs.push_back(~i);
+  alone.outputs.resize(fragment->results.size());
+  std::iota(alone.outputs.begin(), alone.outputs.end(), 0);
+  alone.shared_operands = fragment->shared_operands;
+  alone.shared_uses.resize(alone.shared_operands.size());
+  std::iota(alone.shared_uses.begin(), alone.shared_uses.end(), 0);
+  alone.donors.resize(alone.outputs.size());
+  alone.flatten();
+  return alone;
+}
+
 Key ProgramText::key() const {
-  Key key{fragments.size(), outputs.size(), inputs_with_other_padding.size(),
-          shared_operands.size()};
-  key.reserve(key.size() + fragments.size() + inputs.size() + (2 * outputs.size()));
-  for (const FragmentPtr& fragment : fragments) key.push_back(fragment->id);
-  for (const std::vector<int32_t>* list : {&inputs, &outputs, &donors, &shared_uses}) {
+  Key key = Subgraph::key();
+  key.insert(key.end(), {inputs_with_other_padding.size(), shared_operands.size()});
+  for (const std::vector<int32_t>* list : {&donors, &shared_uses}) {
     key.insert(key.end(), list->begin(), list->end());
   }
   for (const auto& [parameter, type] : inputs_with_other_padding)
@@ -85,7 +118,8 @@ std::string ProgramText::print(runtime::TextVariant variant, bool annotates) con
   Unpacker operands(main, *this);
   Values shared;
   for (DType dtype : shared_operands) shared.push_back(operands.next(dtype));
-  Values parameters, results;
+  const std::set<int32_t> as_bits = parameters_as_bits(*this, variant);
+  Values parameters, typed_parameters, results;
   Callees callees(variant);
 
   auto input = inputs.begin(), use = shared_uses.begin();
@@ -96,10 +130,12 @@ std::string ProgramText::print(runtime::TextVariant variant, bool annotates) con
       const int32_t source = *input++;
       if (-source > std::ssize(parameters)) {
         const auto other = inputs_with_other_padding.find(source);
-        parameters.push_back(
-            main.parameter(other == inputs_with_other_padding.end() ? type : other->second));
+        hlo::Type given = other == inputs_with_other_padding.end() ? type : other->second;
+        if (as_bits.contains(source)) given.dtype = hlo::unsigned_of_size(byte_size(type.dtype));
+        parameters.push_back(main.parameter(given));
+        typed_parameters.push_back(bitcast(parameters.back(), type.dtype));
       }
-      arguments.push_back(fit(source < 0 ? parameters[~source] : results[source], type.dims));
+      arguments.push_back(fit(source < 0 ? typed_parameters[~source] : results[source], type.dims));
     }
     for (DType dtype : fragment->operands) arguments.push_back(operands.next(dtype));
     for (size_t i = 0; i < fragment->shared_operands.size(); ++i)
@@ -115,7 +151,8 @@ std::string ProgramText::print(runtime::TextVariant variant, bool annotates) con
   Values returned;
   std::vector<std::string> attributes(parameters.size());
   for (size_t i = 0; i < outputs.size(); ++i) {
-    returned.push_back(results[outputs[i]]);
+    const hlo::Value& result = results[outputs[i]];
+    returned.push_back(donors[i] < 0 ? bitcast(result, parameters[~donors[i]].dtype()) : result);
     if (donors[i] < 0) attributes[~donors[i]] = str("tf.aliasing_output = ", i, " : i32");
   }
   return callees.module(annotates ? compile_info->name : "torch_pjrt", parameters, returned,
@@ -127,18 +164,9 @@ std::vector<runtime::Source::Part> ProgramText::parts(runtime::TextVariant varia
   std::set<uint64_t> seen;
   for (const FragmentPtr& fragment : fragments) {
     if (!seen.insert(fragment->id).second) continue;
-    ProgramText alone;
-    alone.fragments = {fragment};
-    for (int32_t i = 0; i < std::ssize(fragment->inputs); ++i) alone.inputs.push_back(~i);
-    alone.outputs.resize(fragment->results.size());
-    std::iota(alone.outputs.begin(), alone.outputs.end(), 0);
-    alone.shared_operands = fragment->shared_operands;
-    alone.shared_uses.resize(alone.shared_operands.size());
-    std::iota(alone.shared_uses.begin(), alone.shared_uses.end(), 0);
-    alone.donors.resize(alone.outputs.size());
     const std::string types = str(fragment->inputs);
-    parts.push_back(
-        {str(fragment->op, "(", types.substr(1, types.size() - 2), ")"), alone.text(variant)});
+    parts.push_back({str(fragment->op, "(", types.substr(1, types.size() - 2), ")"),
+                     of(fragment).text(variant)});
   }
   return parts;
 }

@@ -3,16 +3,16 @@
 
 #include <map>
 
-#include "base/key.h"
-#include "graph/nodes/call_site.h"
-#include "graph/nodes/fragment.h"
+#include "graph/nodes/subgraph.h"
 #include "runtime/compile/compiler.h"
 
 namespace torch_pjrt::graph {
 
-// Results are numbered from 0 in the order that they are made, and parameters -1, -2, ... in the
-// order of first use.
-struct ProgramText final : runtime::Source {
+// Parameters are numbered in the order of first use. It must be flat to be printed.
+struct ProgramText final : runtime::Source, Subgraph {
+  // A flat program that gives all the results of one fragment.
+  static ProgramText of(const FragmentPtr& fragment);
+
   std::string text(runtime::TextVariant variant) const override { return print(variant, false); }
   std::string annotated_text(runtime::TextVariant variant) const override {
     return print(variant, true);
@@ -24,18 +24,14 @@ struct ProgramText final : runtime::Source {
   // Equal keys mean equal texts.
   Key key() const;
 
-  std::vector<FragmentPtr> fragments;
-  std::vector<int32_t> inputs;   // Of each fragment in turn.
-  std::vector<int32_t> outputs;  // The results that are kept.
-  std::vector<int32_t> donors;   // For each output, the parameter whose buffer it takes, or 0.
+  std::vector<int32_t> donors;  // For each output, the parameter whose buffer it takes, or 0.
   // Parameters whose buffers are padded otherwise than their first use expects.
   std::map<int32_t, hlo::Type> inputs_with_other_padding;
   std::vector<hlo::DType> shared_operands;  // They come before the fragments' own.
   std::vector<int32_t> shared_uses;         // Of each fragment in turn.
 
   // These are outside the key.
-  std::vector<CallSite> sites;  // For each fragment, or none.
-  uint64_t flush_number = 0;    // The flush that it comes from.
+  uint64_t flush_number = 0;  // The flush that it comes from.
   bool is_padded = false;
 
  private:

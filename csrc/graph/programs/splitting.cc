@@ -147,29 +147,29 @@ class Splitter {
 
 class ProgramDataflow final : public runtime::Dataflow {
  public:
-  ProgramDataflow(ProgramText source, ProgramCache& cache)
-      : text(std::move(source)), cache_(cache) {}
+  ProgramDataflow(std::shared_ptr<const ProgramText> source, ProgramCache& cache)
+      : source_(std::move(source)), cache_(cache) {}
 
   Failures propagate(const Failures& inputs, const CheckResult& check) const override {
     Failures results;
     const Failures fragments = fragment_failures(inputs, check);
     for (size_t n = 0; n < fragments.size(); ++n) {
-      results.insert(results.end(), text.fragments[n]->results.size(), fragments[n]);
+      results.insert(results.end(), source_->fragments[n]->results.size(), fragments[n]);
     }
     Failures outputs;
-    for (const int32_t output : text.outputs) outputs.push_back(results[output]);
+    for (const int32_t output : source_->outputs) outputs.push_back(results[output]);
     return outputs;
   }
 
   Launch unaffected_part(const Launch& whole, const Failures& inputs) const override {
-    return Splitter(text, whole)
-        .piece(text.fragments.size(), cache_, fragment_failures(inputs, {}));
+    return Splitter(*source_, whole)
+        .piece(source_->fragments.size(), cache_, fragment_failures(inputs, {}));
   }
 
   std::vector<Launch> around_collectives(const Launch& whole) const override {
-    Splitter splitter(text, whole);
+    Splitter splitter(*source_, whole);
     std::vector<Launch> pieces;
-    const std::vector<FragmentPtr>& all = text.fragments;
+    const std::vector<FragmentPtr>& all = source_->fragments;
     for (size_t end = 1; end <= all.size(); ++end) {
       if (end < all.size() && !all[end]->is_collective && !all[end - 1]->is_collective) continue;
       if (Launch piece = splitter.piece(end, cache_); piece.dataflow) {
@@ -179,14 +179,12 @@ class ProgramDataflow final : public runtime::Dataflow {
     return pieces;
   }
 
-  ProgramText text;
-
  private:
   Failures fragment_failures(const Failures& inputs, const CheckResult& check) const {
     Failures fragments, results;
-    auto input = text.inputs.begin();
+    auto input = source_->inputs.begin();
     size_t next_check = 0;
-    for (const FragmentPtr& fragment : text.fragments) {
+    for (const FragmentPtr& fragment : source_->fragments) {
       FailurePtr failure;
       for (size_t i = 0; i < fragment->inputs.size(); ++i, ++input) {
         if (!failure) failure = *input < 0 ? inputs[~*input] : results[*input];
@@ -200,23 +198,26 @@ class ProgramDataflow final : public runtime::Dataflow {
     return fragments;
   }
 
+  const std::shared_ptr<const ProgramText> source_;
   ProgramCache& cache_;
 };
 
 }  // namespace
 
 void set_program(Launch& launch, ProgramText source, ProgramCache& cache, bool is_piece) {
-  const auto dataflow = std::make_shared<ProgramDataflow>(std::move(source), cache);
-  launch.dataflow = dataflow;
   if (!launch.collectives.empty()) {
-    launch.fingerprint = KeyHash()(dataflow->text.key());
+    launch.fingerprint = KeyHash()(source.key());
     for (const runtime::GroupCallPtr& call : launch.collectives) {
       launch.fingerprint = hash_combine(launch.fingerprint, hash_bytes(call->description));
     }
     launch.is_fused = !is_piece;
-    if (dataflow->text.devices().empty()) return;
   }
-  launch.program = cache.find_or_compile({dataflow, &dataflow->text});
+  const bool uses_host = !launch.collectives.empty() && source.devices().empty();
+  ProgramCache::Entry entry =
+      uses_host ? ProgramCache::Entry{{}, std::make_shared<ProgramText>(std::move(source))}
+                : cache.find_or_compile(std::move(source));
+  launch.program = std::move(entry.program);
+  launch.dataflow = std::make_shared<ProgramDataflow>(std::move(entry.source), cache);
 }
 
 }  // namespace torch_pjrt::graph

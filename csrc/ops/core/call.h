@@ -109,6 +109,10 @@ struct Call {
   std::string library = "aten";
 };
 
+// A matrix on the device, transposed. If it is a transposed view, this is the value that it views,
+// and no op lies between. A lowering may ask for one argument in this way, and then in no other.
+Value transposed_value(const Arg& matrix);
+
 // torch.get_default_dtype().
 DType default_dtype();
 // What torch.get_float32_matmul_precision() asks of a product of `dtype` values.

@@ -35,10 +35,10 @@ struct Lowered {
 
   graph::FragmentPtr fragment;  // Null if there is nothing to compute.
   std::vector<int> inputs;      // Among the call's tensors.
+  int transposed_input = -1;    // One of those, a matrix, that the fragment takes transposed.
   std::vector<Formula> operands;
   std::vector<Output> results;
   std::vector<Output> writes;
-  bool is_random = false;
   // The one result is a count to read back, after which the call is looked up again.
   bool is_probe = false;
   std::optional<std::string> unsupported;
@@ -70,6 +70,8 @@ class Signatures {
   LoweredPtr find(const Key& key, Numbers numbers, std::span<const int64_t> reads = {});
   LoweredPtr lower(const Key& key, const Lowering& lowering, const Call& call, Numbers numbers,
                    std::span<const int64_t> reads = {});
+  const Environment& environment() const { return environment_; }
+
   // A hash of the settings of the process that lowerings may ask about.
   uint64_t global_state() const {
     return hash_combine(static_cast<uint64_t>(environment_.default_dtype()) << 8,

@@ -50,6 +50,7 @@ class Tracer {
       Results results = lowering(call);
       if (narrows_int64()) require_narrow_results(lowering, call, results);
       fit_destinations(results);
+      hide_large_constants(results);
       return finish(results, false);
     } catch (const Stop& stop) {
       return stop.lowered;
@@ -77,6 +78,7 @@ class Tracer {
       if (!is_probe) lowered->writes.emplace_back(output(value)).tensor = tensor;
     }
     lowered->is_probe = is_probe;
+    lowered->transposed_input = transposed_input;
     if (returned.empty() && flags.empty()) return lowered;
 
     auto fragment = std::make_shared<graph::Fragment>();
@@ -85,12 +87,16 @@ class Tracer {
     fragment->fused_kernel = fused_kernel;
     fragment->results = types_of(returned);
     fragment->checks = checks;
+    fragment->seed_operands = seed_operands;
     Values parameters;
     for (const auto& [tensor, value] : inputs) {
       lowered->inputs.push_back(tensor);
       parameters.push_back(value);
     }
     fragment->inputs = types_of(parameters);
+    if (updates_part && !parameters.empty() && fragment->inputs[0] == fragment->results.at(0)) {
+      fragment->updates = {{0, 0}};
+    }
     for (const auto& [formula, value] : operands) {
       lowered->operands.push_back(formula);
       fragment->operands.push_back(value.dtype());
@@ -102,7 +108,6 @@ class Tracer {
         std::make_shared<graph::Code>(function.tape(parameters, returned), platform)};
     fragment->identify();
     lowered->fragment = std::move(fragment);
-    lowered->is_random = is_random;
     return lowered;
   }
 
@@ -120,10 +125,25 @@ class Tracer {
   std::vector<graph::Check> checks;
   Values flags;
   std::optional<graph::FusedKernel> fused_kernel;
-  bool is_random = false;
+  std::vector<size_t> seed_operands;
+  int transposed_input = -1;
+  bool updates_part = false;
   bool asked_platform = false;
 
  private:
+  // XLA evaluates the ops that read a constant while it compiles, at microseconds for each element.
+  // Selecting on an operand stops that, and still fuses.
+  void hide_large_constants(Results& results) const {
+    constexpr int64_t kLargeConstant = 1 << 14;
+    for (Result& result : results) {
+      const Value& x = result.value;
+      if (!x.defined() || x.numel() <= kLargeConstant || !inputs.empty() || !operands.empty())
+        continue;
+      const Value one = traced_operand(kI32, [](Numbers) { return Number::of(true); });
+      result.value = select(one > 0, x, constant(1, x.dtype()));
+    }
+  }
+
   void fit_destinations(Results& results) const {
     const auto fit = [](Result& result, const Arg& destination) {
       if (!result.value.defined() || !destination.defined()) return;
@@ -197,6 +217,13 @@ Value traced_input(const Arg& tensor) {
   return value;
 }
 
+Value transposed_value(const Arg& matrix) {
+  Arg transposed = matrix;
+  std::ranges::reverse(transposed.type.dims);
+  Tracer::current().transposed_input = matrix.index;
+  return traced_input(transposed);
+}
+
 Value traced_operand(DType dtype, Formula formula) {
   Tracer& tracer = Tracer::current();
   return tracer.operands.emplace_back(std::move(formula), tracer.function.parameter({dtype, {}}))
@@ -209,6 +236,8 @@ uint64_t ask(Signatures::Question question) {
   tracer.steps.push_back({std::move(question), nullptr, answer});
   return answer;
 }
+
+void note_partial_update() { Tracer::current().updates_part = true; }
 
 Numbers traced_numbers() { return Tracer::current().numbers; }
 
@@ -265,7 +294,8 @@ int64_t read_back(const Value& count) {
 }
 
 Value random_key() {
-  Tracer::current().is_random = true;
+  Tracer& tracer = Tracer::current();
+  tracer.seed_operands.push_back(tracer.operands.size());
   Values parts;
   for (int index : {kSeedNumber, kOffsetNumber}) {
     parts.push_back(traced_operand(kU64, [=](Numbers numbers) { return numbers[index]; }));

@@ -33,8 +33,7 @@ DType carrier_of(const Call& c) {
 
 Rule<DType(DType)> update_dtype_rule([](DType dtype) { return dtype; });
 
-// XLA:CPU updates bfloat16 and float8 by converting the whole array to a wider float and back,
-// which changes the bits of every NaN in it.
+// Widening would also change the bits of every NaN in the array.
 std::optional<DType> update_as_bits(DType dtype) { return unsigned_of_size(byte_size(dtype)); }
 const Quirk kCpuUpdate(update_dtype_rule, PlatformKind::kCpu, update_as_bits);
 
@@ -160,10 +159,8 @@ class View {
     update = transpose(reshape(update, pick(view_.dims(), moving_)), ranks());
     const std::optional<Box> box = solve();
     if (box && has_long_rows(*box)) return copy_rows(*box, flatten(update), flat(), true);
-    if (box && base_.defined()) update = computed_before_update(update);
-    Value array = box ? as_array(*box) : flat();
-    array = box ? dynamic_update_slice(array, reshape(update, box->extents), starts(*box))
-                : scatter(array, {0}, {addresses()}, update);
+    Value array = box ? update_slice(as_array(*box), reshape(update, box->extents), starts(*box))
+                      : update_at(flat(), {0}, {addresses()}, update);
 
     // Keeping the base's shape lets the update happen in place.
     if (base_.defined() && has_base_elements() && base_.numel() == capacity_) {
@@ -240,6 +237,12 @@ class View {
       }
     }
     for (const Box& box : {refined, plain}) {
+      // An array that is larger than the storage, as for a diagonal, is a copy of all of it.
+      const bool extends = capacity_ % box.strides[0] != 0;
+      if (extends && !has_long_rows(box) &&
+          is_small_part(product(box.extents), Value(0, {carrier_, {capacity_}}))) {
+        continue;
+      }
       if (of_offset(offset_, [=](int64_t offset) { return box.holds(offset); }) == 1) return box;
     }
     return std::nullopt;
@@ -302,8 +305,7 @@ Results read_view(const Call& c) {
 
 Results write_view(const Call& c) {
   const DType dtype = carrier_of(c);
-  const bool is_widened = is_float(dtype) && byte_size(dtype) < 4 && dtype != kF16;
-  Result stored = View(c, is_widened ? update_dtype_rule(dtype) : dtype)
+  Result stored = View(c, is_widened_on_cpu(dtype) ? update_dtype_rule(dtype) : dtype)
                       .write(with_signs(c[kViewTensor].value(), c));
   stored.value = same_bits(stored.value, dtype);
   return stored;

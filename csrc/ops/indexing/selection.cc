@@ -6,9 +6,13 @@
 #include "ops/core/in_place.h"
 #include "ops/reduction/reduction.h"
 #include "ops/reduction/scan.h"
+#include "ops/reduction/sorting.h"
 
 namespace torch_pjrt::ops {
 namespace {
+
+// Finding equal indices takes about as long as this many passes over the updates.
+constexpr int64_t kSortCost = 8;
 
 Dims common_dims(const Values& indices) {
   Dims dims;
@@ -21,8 +25,63 @@ Dims common_dims(const Values& indices) {
 Value write_one_slice(const Value& x, int64_t dim, const Value& index, const Value& update) {
   Dims dims = x.dims();
   dims[dim] = 1;
-  return dynamic_update_dim(x, computed_before_update(reshape(update, dims)), dim,
-                            reshape(index, {}));
+  Values starts(x.rank(), constant(0, index.dtype()));
+  starts[dim] = reshape(index, {});
+  return update_slice(x, reshape(update, dims), starts);
+}
+
+// Reduces into a copy of just the selected places, in which an index that repeats has one row.
+Value reduce_in_copy(const Selection& selection, const Value& x, const Value& updates,
+                     std::string_view reduction, bool include_self) {
+  const Dims shape = common_dims(selection.indices);
+  Value places = constant(0, kI64, shape), is_inside = constant(true, kBool, shape);
+  for (size_t i = 0; i < selection.dims.size(); ++i) {
+    const Value index = convert(selection.indices[i], kI64);
+    const int64_t size = x.size(selection.dims[i]);
+    places = (places * size) + index;
+    is_inside = is_inside & (index >= 0) & (index < size);
+  }
+  places = flatten(select(is_inside, places, -1));
+  const Sorted sorted = sort_along(places, 0);
+  const Value first = take(sorted.positions, 0, search_sorted(sorted.values, places, false));
+
+  const Value old = gather(x, selection.dims, selection.indices);
+  const Dims rows = join({places.numel()}, pick(old.dims(), range(std::ssize(shape), old.rank())));
+  const Value arranged = transpose(broadcast_to(updates, selection.block_dims(x.dims())),
+                                   inverse_permutation(selection.order));
+  const Value totals =
+      Selection::slices(std::ssize(rows), 0, first)
+          .reduce_into(reshape(old, rows), reshape(arranged, rows), reduction, include_self);
+  return update_at(x, selection.dims, selection.indices,
+                   reshape(take(totals, 0, first), old.dims()));
+}
+
+// The bits that are set in each uint32.
+Value count_bits(const Value& words) {
+  const Value pairs = words - ((words >> 1) & 0x55555555);
+  const Value nibbles = (pairs & 0x33333333) + ((pairs >> 2) & 0x33333333);
+  return convert((((nibbles + (nibbles >> 4)) & 0x0f0f0f0f) * 0x01010101) >> 24, kI32);
+}
+
+// With the mask packed into words, only those are scanned and scattered. Each position is then
+// found by halving its word.
+Value true_positions_by_words(const Value& mask, int64_t size) {
+  constexpr int64_t kBits = 32;
+  const int64_t count = (mask.numel() / kBits) + 1;
+  const Value whole = pad_dim(mask, constant(false, kBool), 0, 0, (count * kBits) - mask.numel());
+  const Value words =
+      reduce_sum(convert(reshape(whole, {count, kBits}), kU32) << iota(kU32, kBits), {1});
+  const Value counts = count_bits(words), ends = cumulative_sum(counts, 0);
+  const Value own = segment_ids(ends - counts, size);
+  Value word = take(words, 0, own), rank = iota(kI32, size) - take(ends - counts, 0, own);
+  Value position = own * kBits;
+  for (int64_t half = kBits / 2; half > 0; half /= 2) {
+    const Value below = count_bits(word & ((int64_t{1} << half) - 1)), is_above = rank >= below;
+    word = select(is_above, word >> half, word);
+    rank = select(is_above, rank - below, rank);
+    position = select(is_above, position + half, position);
+  }
+  return select(iota(kI32, size) < index_dim(ends, 0, -1), position, mask.numel());
 }
 
 // Integers round down.
@@ -64,7 +123,8 @@ Value Selection::write(const Value& x, const Value& updates, const Combine& comb
   if (!combine && !has_gaps && dims.size() == 1 && indices[0].numel() == 1) {
     return write_one_slice(x, dims[0], indices[0], arranged);
   }
-  return scatter(x, dims, indices, arranged, combine);
+  return combine ? scatter(x, dims, indices, arranged, combine)
+                 : update_at(x, dims, indices, arranged);
 }
 
 Value Selection::add(const Value& x, const Value& updates) const {
@@ -76,6 +136,12 @@ Value Selection::reduce_into(const Value& x, const Value& updates, std::string_v
   const bool picks = reduction.ends_with("max") || reduction.ends_with("min");
   expect_dtype(!picks || !is_complex(x.dtype()), x.dtype());
   expect_dtype(reduction != "mean" || x.dtype() != kBool, x.dtype());
+  // Converting all of a narrow float, or counting for all of a mean, would be a pass over it.
+  const int64_t elements = product(block_dims(x.dims()));
+  if ((op_math(x.dtype()) != x.dtype() || reduction == "mean") && elements > 0 &&
+      is_small_part(kSortCost * elements, x)) {
+    return reduce_in_copy(*this, x, updates, reduction, include_self);
+  }
   const DType dtype = picks ? x.dtype() : op_math(x.dtype());
   const auto fold = [&](const Value& identity, const Combine& combine) {
     const Value start = convert(x, dtype);
@@ -103,7 +169,10 @@ Value rank_among_true(const Value& mask) {
 }
 
 Value true_positions(const Value& mask, int64_t size) {
+  constexpr int64_t kLongMask = 1 << 16;
   const DType dtype = position_dtype(mask.numel());
+  if (mask.numel() > kLongMask && size > 0 && dtype == kI32)
+    return true_positions_by_words(flatten(mask), size);
   return scatter(constant(mask.numel(), dtype, {size}), {0},
                  {select(flatten(mask), rank_among_true(mask), -1)}, iota(dtype, mask.numel()));
 }

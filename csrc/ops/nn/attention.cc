@@ -40,7 +40,7 @@ Attention options_of(const Call& c, bool wants_bias_grad) {
           .wants_bias_grad = wants_bias_grad,
           .is_causal = c["is_causal"].boolean(),
           .drops = c["dropout_p"].scalar() > 0,
-          .in_blocks = scores > kMaxScoresOfAHead || scores * q.size(0) * q.size(1) > kMaxScores};
+          .in_blocks = scores >= kMaxScoresOfAHead || scores * q.size(0) * q.size(1) > kMaxScores};
 }
 
 // With four dimensions. Where only its values matter, an expanded one shrinks to 1.

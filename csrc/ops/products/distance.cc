@@ -8,8 +8,8 @@ namespace {
 
 using C = const Call&;
 
-// [..., rows of a, rows of b, columns]. XLA fuses it into the reduction that follows.
-Value differences(const Value& a, const Value& b) { return unsqueeze(a, -2) - unsqueeze(b, -3); }
+// They broadcast to [..., rows of a, rows of b, columns].
+Values paired(const Value& a, const Value& b) { return {unsqueeze(a, -2), unsqueeze(b, -3)}; }
 
 Scalar exponent(C c) {
   Scalar p = c["p"].scalar();
@@ -17,23 +17,53 @@ Scalar exponent(C c) {
   return p;
 }
 
+// Reduces `terms(operands)` over `dim`, a negative dimension that each operand has at full size
+// or 1.
+using Terms = std::function<Value(const Values&)>;
+Rule<Value(const Values&, const Terms&, int64_t, bool)> fold_rule([](const Values& operands,
+                                                                     const Terms& terms,
+                                                                     int64_t dim, bool takes_max) {
+  const Value all = terms(operands);
+  return (takes_max ? reduce_max : reduce_sum)(all, {all.rank() + dim});
+});
+
+// XLA:CPU stores the operand of a reduction, which here is a difference for each pair and column.
+std::optional<Value> fold_in_loop(const Values& operands, const Terms& terms, int64_t dim,
+                                  bool takes_max) {
+  constexpr int64_t kManyTerms = 1 << 20, kLargeSlice = 1 << 10;
+  Dims dims;
+  for (const Value& x : operands) dims = broadcast_dims(dims, x.dims());
+  const int64_t all = product(dims), count = dims.end()[dim];
+  if (all <= kManyTerms || all / count < kLargeSlice) return std::nullopt;
+  dims.end()[dim] = 1;
+  const auto step = [&](const Value& trip, const Values& total) {
+    Values slices;
+    for (const Value& x : operands)
+      slices.push_back(x.size(dim) == 1 ? x : dynamic_slice_dim(x, dim, trip, 1));
+    return Values{takes_max ? maximum(total[0], terms(slices)) : total[0] + terms(slices)};
+  };
+  return squeeze(for_loop(count, {zeros({operands[0].dtype(), dims})}, step)[0], dim);
+}
+const Quirk kCpuFold(fold_rule, PlatformKind::kCpu, fold_in_loop);
+
 Value distances(const Value& a, const Value& b, const Scalar& p) {
-  const Value size = abs(differences(a, b));
-  const DType dtype = size.dtype();
-  const Dims last{size.rank() - 1};
-  if (p == 0) return reduce_sum(minimum(ceil(size), 1), last);
-  if (p == 1) return reduce_sum(size, last);
-  if (p == 2) return sqrt(reduce_sum(size * size, last));
-  if (p == INFINITY) return maximum(reduce_max(size, last), 0);
-  return pow(reduce_sum(pow(size, p.as(dtype)), last), (1 / p).as(dtype));
+  const auto fold = [&](const std::function<Value(const Value&)>& term) {
+    return fold_rule(
+        paired(a, b), [&](const Values& x) { return term(abs(x[0] - x[1])); }, -1, p == INFINITY);
+  };
+  if (p == 0) return fold([](const Value& size) { return minimum(ceil(size), 1); });
+  if (p == 1) return fold(std::identity());
+  if (p == 2) return sqrt(fold([](const Value& size) { return size * size; }));
+  if (p == INFINITY) return maximum(fold(std::identity()), 0);
+  const Value power = p.as(a.dtype());
+  return pow(fold([&](const Value& size) { return pow(size, power); }), (1 / p).as(a.dtype()));
 }
 
 // The gradient for the rows of `a`.
 Value distances_backward(const Value& grad, const Value& a, const Value& b, const Value& distance,
                          const Scalar& p) {
-  const Value delta = differences(a, b), sign = unary("stablehlo.sign", delta);
-  const Value whole = unsqueeze(distance, -1);
-  const auto slope = [&] {
+  const auto slope = [&](const Value& delta, const Value& whole) {
+    const Value sign = unary("stablehlo.sign", delta);
     if (p == 0) return full_like(delta, 0);
     if (p == 1) return sign;
     if (p == INFINITY) return select(eq(abs(delta), whole), sign, 0);
@@ -41,7 +71,9 @@ Value distances_backward(const Value& grad, const Value& a, const Value& b, cons
     return select(eq(whole, 0) | eq(delta, 0), 0,
                   sign * pow(abs(delta) / whole, (p - 1).as(delta.dtype())));
   };
-  return reduce_sum(slope() * unsqueeze(grad, -1), {delta.rank() - 2});
+  const Values operands = concat(paired(a, b), {unsqueeze(distance, -1), unsqueeze(grad, -1)});
+  return fold_rule(
+      operands, [&](const Values& x) { return slope(x[0] - x[1], x[2]) * x[3]; }, -2, false);
 }
 
 void expect_points(const Arg& a, const Arg& b) {

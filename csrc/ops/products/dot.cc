@@ -48,6 +48,44 @@ Special sum_if_integer(const Value& left, const Value& right, const DotDims& dim
 }
 const Quirk kNeuronIntegerDot(dot_rule, PlatformKind::kNeuron, sum_if_integer);
 
+Rule<Value(const Value&, const Value&, bool, Precision)> matrix_rule(
+    [](const Value& left, const Value& right, bool is_transposed, Precision precision) {
+      return dot_rule(left, right, {{1}, {is_transposed ? 1 : 0}}, precision);
+    });
+
+constexpr int64_t kLargeFactor = 1 << 16;
+
+Value fixed(const Value& x) { return barrier({x})[0]; }
+
+// Widening a large weight takes far longer than its product. Here barriers keep transposes from
+// being folded into the left factor instead.
+Special keep_bfloat16(const Value& left, const Value& right, bool is_transposed,
+                      Precision precision) {
+  if (left.dtype() != kBF16 || left.numel() == 0 || right.numel() < kLargeFactor)
+    return std::nullopt;
+  // A single row is not left to the library, and is slow against a matrix stored by rows.
+  const int64_t rows = left.size(0);
+  const Value tall =
+      broadcast_to(left, {std::max<int64_t>(rows, is_transposed ? 1 : 2), left.size(1)});
+  const Value product = general_dot(fixed(tall), right, {{1}, {is_transposed ? 1 : 0}}, precision);
+  return slice_dim(fixed(product), 0, 0, rows);
+}
+const Quirk kCpuBfloat16Matrices(matrix_rule, PlatformKind::kCpu, keep_bfloat16);
+
+// XLA:CPU repacks a transposed right factor an element at a time, which for a few rows takes far
+// longer than the arithmetic. As the left factor, it is read as it is stored.
+Special swap_factors(const Value& left, const Value& right, bool is_transposed,
+                     Precision precision) {
+  const int64_t rows = left.size(0);
+  if (!is_float(left.dtype()) || !is_transposed || rows <= 1 || right.numel() < kLargeFactor ||
+      4 * rows * (right.size(0) + right.size(1)) > right.numel()) {
+    return std::nullopt;
+  }
+  const Value product = general_dot(right, fixed(swap_dims(left, 0, 1)), {{1}, {0}}, precision);
+  return swap_dims(fixed(product), 0, 1);
+}
+const Quirk kCpuFewRows(matrix_rule, PlatformKind::kCpu, swap_factors);
+
 }  // namespace
 
 Value dot(const Value& left, const Value& right, const DotDims& dims) {
@@ -57,6 +95,10 @@ Value dot(const Value& left, const Value& right, const DotDims& dims) {
 Value dot_on(PlatformKind platform, const Value& left, const Value& right, const DotDims& dims,
              Precision precision) {
   return dot_rule.on(platform, left, right, dims, precision);
+}
+
+Value matrix_by_matrix(const Value& left, const Value& right, bool is_transposed) {
+  return matrix_rule(left, right, is_transposed, matmul_precision(left.dtype()));
 }
 
 Value matmul(const Value& left, const Value& right) {

@@ -13,6 +13,9 @@ Value dot(const Value& left, const Value& right, const DotDims& dims);
 Value dot_on(PlatformKind platform, const Value& left, const Value& right, const DotDims& dims,
              Precision precision);
 
+// [m, k] by [k, n], or with `is_transposed` by [n, k].
+Value matrix_by_matrix(const Value& left, const Value& right, bool is_transposed);
+
 // [..., m, k] by [..., k, n], with equal batch dimensions.
 Value matmul(const Value& left, const Value& right);
 

@@ -25,7 +25,10 @@ Value matrix_product(const Arg& left, const Arg& right) {
   check(right.rank() == 2, right.name, " must be a matrix, got shape ", right.dims());
   check(left.size(1) == right.size(0), "mat1 and mat2 shapes cannot be multiplied (", left.size(0),
         "x", left.size(1), " and ", right.size(0), "x", right.size(1), ")");
-  return matmul(left.value(), right.value());
+  // A linear layer's weight arrives as a transposed view.
+  const bool is_transposed = right.strides[0] < right.strides[1];
+  return matrix_by_matrix(left.value(), is_transposed ? transposed_value(right) : right.value(),
+                          is_transposed);
 }
 
 void expect_batches(const Arg& left, const Arg& right) {

@@ -14,6 +14,7 @@ namespace {
 constexpr uint64_t kMaxQueued = 256;
 // A plugin allocates results at launch, so launches in flight hold memory.
 constexpr size_t kMaxRunning = 16;
+constexpr size_t kMaxUploadedScalars = 256;
 
 PJRT_Buffer_Type buffer_type(hlo::DType dtype) {
   static constexpr std::array kTypes{
@@ -105,7 +106,10 @@ CellPtr Device::transfer(const void* data, const hlo::Type& type) const {
 
 void Device::download(const Cell& cell, void* destination, size_t bytes) {
   ++counters.host_reads;
-  synchronize(OtherThreads::kNone);
+  wait_until_issued(cell.launch_number);
+  in_flight_.retire_through(cell.launch_number);
+  // Tensors return to their old values only once the failure has reached all that it will.
+  if (unraised_.has_any() || cell.outcome->failure()) synchronize(OtherThreads::kNone);
   raise_if_failed(cell);
   const Timed timed(Span::kTransfer, index_, "Memcpy DtoH");
   if (timed) timed->metadata = {{"bytes", str(bytes)}};
@@ -135,9 +139,9 @@ CellPtr Device::copy(const Cell& cell) const {
 void Device::launch(Launch launch) {
   ++counters.launches;
   if (!launch.collectives.empty()) has_peers_ = true;
-  enqueue([this, launch = std::move(launch)]() mutable { issue(launch); });
-  const std::scoped_lock lock(mutex_);
-  last_launch_ = submitted_;
+  const std::vector<CellPtr> outputs = launch.outputs;
+  last_launch_ = enqueue([this, launch = std::move(launch)]() mutable { issue(launch); });
+  for (const CellPtr& output : outputs) output->launch_number = last_launch_;
 }
 
 void Device::release_unless_failed(CellPtr result, std::weak_ptr<Backup> backup) {
@@ -192,18 +196,16 @@ void Device::raise_pending_error(OtherThreads others) {
   std::rethrow_exception(error);
 }
 
-bool Device::is_idle() {
-  if (const std::scoped_lock lock(mutex_); issued_ < last_launch_) return false;
-  return in_flight_.is_idle();
-}
+bool Device::is_idle() { return issued_ >= last_launch_ && in_flight_.is_idle(); }
 
-void Device::enqueue(std::function<void()> step) {
+uint64_t Device::enqueue(std::function<void()> step) {
   std::unique_lock lock(mutex_);
   if (!std::exchange(has_thread_, true)) std::thread(&Device::work, this).detach();
   queue_.push_back(std::move(step));
-  ++submitted_;
+  const uint64_t number = ++submitted_;
   lock.unlock();
   queued_.notify_one();
+  return number;
 }
 
 void Device::work() {
@@ -353,17 +355,26 @@ void Device::execute(Launch& launch) {
   }
 }
 
+// Most programs get the same scalars at each launch.
+CellPtr Device::transfer_words(const std::vector<uint32_t>& words) {
+  Key key(words.begin(), words.end());
+  if (const CellPtr* known = uploaded_words_.find(key)) return *known;
+  const CellPtr cell = transfer(words.data(), {hlo::kU32, {std::ssize(words)}});
+  return uploaded_words_.insert(std::move(key), kMaxUploadedScalars) = cell;
+}
+
 InFlight::Running Device::start(Launch& launch, const Compiled& compiled) {
   std::vector<PJRT_Buffer*> arguments;
   arguments.reserve(launch.inputs.size() + 2);
   for (const CellPtr& input : launch.inputs) arguments.push_back(input->buffer.get());
-  const auto pass = [&](const auto& numbers, hlo::DType dtype) {
-    CellPtr cell =
-        numbers.empty() ? nullptr : transfer(numbers.data(), {dtype, {std::ssize(numbers)}});
-    if (cell) arguments.push_back(cell->buffer.get());
-    return cell;
-  };
-  const CellPtr words = pass(launch.words, hlo::kU32), doubles = pass(launch.doubles, hlo::kF64);
+  const CellPtr words = launch.words.empty() ? nullptr : transfer_words(launch.words);
+  const CellPtr doubles =
+      launch.doubles.empty()
+          ? nullptr
+          : transfer(launch.doubles.data(), {hlo::kF64, {std::ssize(launch.doubles)}});
+  for (const CellPtr& scalars : {words, doubles}) {
+    if (scalars) arguments.push_back(scalars->buffer.get());
+  }
 
   std::vector<pjrt::Buffer> results(launch.outputs.size() + (launch.checks.empty() ? 0 : 1));
   const GroupCallPtr first = launch.collectives.empty() ? nullptr : launch.collectives[0];
@@ -375,7 +386,8 @@ InFlight::Running Device::start(Launch& launch, const Compiled& compiled) {
     launch.outputs[i]->buffer = std::move(results[i]);
   }
   if (began != 0) trace(launch, began, done);
-  return {.done = std::move(done),
+  return {.number = issued_ + 1,
+          .done = std::move(done),
           .flags = launch.checks.empty() ? pjrt::Buffer() : std::move(results.back()),
           .checks = std::move(launch.checks),
           .inputs = outcomes_of(launch.inputs),

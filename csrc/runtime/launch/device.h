@@ -3,6 +3,7 @@
 
 #include <chrono>
 
+#include "base/lru_cache.h"
 #include "runtime/launch/in_flight.h"
 #include "stablehlo/ir/type.h"
 
@@ -28,7 +29,7 @@ class Device final : public Launcher {
   CellPtr repack_on_host(const CellPtr& cell, const hlo::Type& from, const hlo::Type& to,
                          const Repack& repack) const override;
   CellPtr upload(const void* data, const hlo::Type& type) const;
-  // Synchronises first.
+  // Waits for the launch that fills the cell and for those before it, and raises their errors.
   void download(const Cell& cell, void* destination, size_t bytes);
 
   // Waits until the cell can be copied to another chip, and raises if it has failed.
@@ -57,7 +58,7 @@ class Device final : public Launcher {
   std::function<void()> restore_old_values = [] {};
 
  private:
-  void enqueue(std::function<void()> step);
+  uint64_t enqueue(std::function<void()> step);
   void work();
   void wait_until_issued(uint64_t goal);
   void issue(Launch& launch);
@@ -67,6 +68,7 @@ class Device final : public Launcher {
   void raise_if_failed(const Cell& cell);
   void execute(Launch& launch);
   CellPtr transfer(const void* data, const hlo::Type& type) const;
+  CellPtr transfer_words(const std::vector<uint32_t>& words);
   void trace(Launch& launch, int64_t start, const pjrt::Event& done) const;
   void exchange_on_host(const Launch& launch) const;
   InFlight::Running start(Launch& launch, const Compiled& compiled);
@@ -85,10 +87,12 @@ class Device final : public Launcher {
   std::deque<std::function<void()>> queue_;
   std::atomic<uint64_t> submitted_;
   std::atomic<uint64_t> issued_;
-  uint64_t last_launch_ = 0;  // Marks after it are not work.
+  std::atomic<uint64_t> last_launch_;  // Marks after it are not work.
   bool has_thread_ = false;
 
-  bool is_in_optimizer_ = false;  // Used by the launch thread alone.
+  // The launch thread alone uses these two.
+  bool is_in_optimizer_ = false;
+  LruCache<CellPtr> uploaded_words_;
   UnraisedErrors unraised_;
   InFlight in_flight_{unraised_};
 };

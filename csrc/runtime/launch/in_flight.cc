@@ -36,6 +36,12 @@ void InFlight::retire(size_t keep) {
   retire_until(retired_ + running_.size() - std::min(keep, running_.size()), lock);
 }
 
+void InFlight::retire_through(uint64_t number) {
+  std::unique_lock lock(mutex_);
+  const auto is_awaited = [&](const auto& each) { return each->number <= number; };
+  retire_until(retired_ + std::ranges::count_if(running_, is_awaited), lock);
+}
+
 void InFlight::retire_until(uint64_t goal, std::unique_lock<std::mutex>& lock) {
   while (retired_ < goal && !stuck_) {
     std::shared_ptr<const Running> awaited = running_.front();

@@ -8,6 +8,7 @@ namespace torch_pjrt::runtime {
 class InFlight {
  public:
   struct Running {
+    uint64_t number;  // In its device's queue.
     pjrt::Event done;
     pjrt::Buffer flags;
     std::vector<PendingCheck> checks;
@@ -25,6 +26,8 @@ class InFlight {
   void add(Running running);
   // Waits for all but the newest `keep`, and reports their errors in order.
   void retire(size_t keep);
+  // The same, for those up to this number.
+  void retire_through(uint64_t number);
   // Waits for the newest launch that has checks. Every result that a failed check reaches is then
   // marked as failed, whether or not its own launch has finished.
   void await_checks();

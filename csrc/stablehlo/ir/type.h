@@ -38,6 +38,8 @@ constexpr bool is_integer(DType t) { return is_signed(t) || is_unsigned(t); }  /
 constexpr bool is_float(DType t) { return t >= kF8E4M3FN && t <= kF64; }
 constexpr bool is_complex(DType t) { return t == kC64 || t == kC128; }
 constexpr bool is_inexact(DType t) { return is_float(t) || is_complex(t); }
+// XLA:CPU updates an array of bfloat16 or float8 by converting all of it to a wider float and back.
+constexpr bool is_widened_on_cpu(DType t) { return t >= kF8E4M3FN && t <= kBF16 && t != kF16; }
 constexpr DType real_of(DType t) { return t == kC64 ? kF32 : t == kC128 ? kF64 : t; }
 constexpr DType complex_of(DType t) { return real_of(t) == kF64 ? kC128 : kC64; }
 

@@ -50,29 +50,55 @@ Dims with_ones_unpadded(const Extents& sizes) {
   return dims;
 }
 
-// A box of logical `sizes` in `x`, at starts that are clamped as StableHLO clamps them. `room`
-// is x extended so that the padded box fits too.
+// A box of logical `sizes` in x, at starts that are clamped as StableHLO clamps them. Its padding
+// may run past the end of x, and extending x would copy it. So a window of the padded sizes is
+// moved back until it fits, and the box lies at `shifts` within that.
 struct Box {
-  Box(const Padded& x, const Extents& sizes, std::span<const Padded> given) {
-    Dims dims = x.value.dims();
+  Box(const Padded& x, const Extents& sizes, std::span<const Padded> given)
+      : sizes(sizes), dims(padded_dims(sizes)) {
+    Dims whole = x.value.dims();
     for (size_t i = 0; i < sizes.size(); ++i) {
-      const Extent &whole = x.sizes[i], &part = sizes[i];
-      const Value& start = given[i].value;
-      if (whole.logical == part.logical) {
-        starts.push_back(full_like(start, 0));
-        dims[i] = std::max(whole.padded, part.padded);
-        continue;
+      const Value& wanted = given[i].value;
+      whole[i] = std::max(whole[i], dims[i]);
+      Value start = full_like(wanted, 0);
+      if (x.sizes[i].logical != sizes[i].logical) {
+        start = clamp(wanted, 0, convert(x.sizes[i].value() - sizes[i].value(), wanted.dtype()));
+        if (sizes[i].varies()) shifted.push_back(static_cast<int64_t>(i));
       }
-      starts.push_back(clamp(start, 0, convert(whole.value() - part.value(), start.dtype())));
-      if (part.varies()) dims[i] += part.padded;
-      partial.push_back(static_cast<int64_t>(i));
+      starts.push_back(minimum(start, whole[i] - dims[i]));
+      shifts.push_back(convert(start - starts.back(), kI32));
     }
-    room = fit(x.value, dims);
+    room = fit(x.value, whole);
   }
 
-  Value room;
+  Value window() const { return dynamic_slice(room, starts, dims); }
+
+  Value read() const {
+    Value part = window();
+    for (const int64_t dim : shifted) {
+      part = dynamic_slice_dim(fit_dim(part, dim, 2 * dims[dim]), dim, shifts[dim], dims[dim]);
+    }
+    return part;
+  }
+
+  Value write(Value update) const {
+    if (shifted.empty()) return dynamic_update_slice(room, update, starts);
+    Value is_inside = constant(true, kBool, dims);
+    for (const int64_t dim : shifted) {
+      const Value extended = pad_dim(update, constant(0, update.dtype()), dim, dims[dim], 0);
+      update = dynamic_slice_dim(extended, dim, dims[dim] - shifts[dim], dims[dim]);
+      const Value position = iota(kI32, dims, dim) - shifts[dim];
+      is_inside = is_inside & (position >= 0) & (position < sizes[dim].operand);
+    }
+    return dynamic_update_slice(room, select(is_inside, update, window()), starts);
+  }
+
+  const Extents& sizes;
+  const Dims dims;
+  Value room;  // x, at least as large as the window.
   Values starts;
-  Dims partial;
+  Values shifts;
+  Dims shifted;
 };
 
 }  // namespace
@@ -128,15 +154,11 @@ Values padded_slice(PaddedStep& s) {
 }
 
 Values padded_dynamic_slice(PaddedStep& s) {
-  const Box box(s.in[0], s.out, std::span(s.in).subspan(1));
-  return {dynamic_slice(box.room, box.starts, padded_dims(s.out))};
+  return {Box(s.in[0], s.out, std::span(s.in).subspan(1)).read()};
 }
 
 Values padded_dynamic_update(PaddedStep& s) {
-  const Padded& update = s.in[1];
-  const Box box(s.in[0], update.sizes, std::span(s.in).subspan(2));
-  const Value old = dynamic_slice(box.room, box.starts, update.value.dims());
-  return {dynamic_update_slice(box.room, update.masked(box.partial, old), box.starts)};
+  return {Box(s.in[0], s.in[1].sizes, std::span(s.in).subspan(2)).write(s.in[1].value)};
 }
 
 // Each piece overwrites the padding of those before it.

@@ -94,12 +94,33 @@ Values sort_rule(PaddedStep& s) {
   return sorted;
 }
 
+// A NaN with its sign set is the smallest key, and of equal keys the first wins.
 Values top_k_rule(PaddedStep& s) {
   const Padded& x = s.in[0];
-  if (x.sizes.back().varies() || s.out.back().varies()) PaddedStep::refuse();
+  const int64_t last = x.value.rank() - 1;
   Dims dims = x.value.dims();
-  dims.back() = s.out.back().padded;
-  return s.emit_on({x.value}, dims);
+  dims[last] = s.out[last].padded;
+  const Value smallest = constant(-NAN, x.value.dtype());
+  const Value keys = pad_dim(x.masked({last}, smallest), smallest, last, 0,
+                             std::max<int64_t>(dims[last] - x.value.size(last), 0));
+  return s.emit_on({keys}, dims);
+}
+
+// For an op on the last `rank` dimensions, with the others as its batch.
+Values batched(PaddedStep& s, size_t rank) {
+  const auto has_varying_tail = [&](const Extents& sizes) {
+    return std::ranges::any_of(std::span(sizes).last(rank), &Extent::varies);
+  };
+  if (has_varying_tail(s.out) || std::ranges::any_of(s.in, has_varying_tail, &Padded::sizes)) {
+    PaddedStep::refuse();
+  }
+  return s.emit_on(s.values(), padded_dims(s.out));
+}
+
+// A library may transform two real rows as one complex row, so the padding must be finite.
+Values fft_rule(PaddedStep& s) {
+  s.in[0].value = s.in[0].zeroed(range(s.in[0].value.rank()));
+  return batched(s, s.step.get<attr::Fft>().lengths.size());
 }
 
 Values gather_rule(PaddedStep& s) {
@@ -205,12 +226,14 @@ Values apply_padding_rule(PaddedStep& s) {
       {"chlo.top_k", top_k_rule},
       {"stablehlo.bitcast_convert", bitcast_rule},
       {"stablehlo.broadcast_in_dim", padded_broadcast},
+      {"stablehlo.cholesky", [](PaddedStep& s) { return batched(s, 2); }},
       {"stablehlo.concatenate", padded_concatenate},
       {"stablehlo.constant", varying_constant},
       {"stablehlo.convolution", convolution_rule},
       {"stablehlo.dot_general", dot_rule},
       {"stablehlo.dynamic_slice", padded_dynamic_slice},
       {"stablehlo.dynamic_update_slice", padded_dynamic_update},
+      {"stablehlo.fft", fft_rule},
       {"stablehlo.gather", gather_rule},
       {"stablehlo.iota", iota_rule},
       {"stablehlo.optimization_barrier", [](PaddedStep& s) { return barrier(s.values()); }},
@@ -227,6 +250,7 @@ Values apply_padding_rule(PaddedStep& s) {
        [](PaddedStep& s) -> Values {
          return {transpose(s.in[0].value, s.step.get<attr::Transpose>().permutation)};
        }},
+      {"stablehlo.triangular_solve", [](PaddedStep& s) { return batched(s, 2); }},
   };
   const auto rule = rules.find(s.step.is_elementwise() ? std::string_view() : s.step.op);
   if (rule == rules.end()) PaddedStep::refuse();

@@ -14,7 +14,7 @@ from torch_pjrt._tools.check import sources
 from torch_pjrt._tools.device_model import model_of
 from torch_pjrt._tools.display import console, lines_of, place, show_table
 
-_KINDS = ["fallback", "refused", "emulated", "recompile", "stall", "differs"]
+_KINDS = ["fallback", "refused", "emulated", "recompile", "stall", "copy", "differs"]
 _DEFAULT_TARGET = "v6e-1"
 
 

@@ -15,6 +15,7 @@ from torch_pjrt._tools.journal import Journal, Mark, Op, distinct_programs, ops_
 # Two forms are usual: a last batch that is short, or training and evaluation.
 _MIN_FORMS = 3
 _MIN_STALLS = 3
+_MIN_COPIES = 2
 
 
 class Finding(NamedTuple):
@@ -29,6 +30,21 @@ def fallbacks(journal: Journal) -> Iterator[Finding]:
     calls = Counter((e.site, e.library_line, e.what) for e in entries if e.kind == "fallback")
     for (line, library_line, what), count in calls.items():
         yield Finding("fallback", line, f"{what} (calls: {count})", library_line)
+
+
+def copies(journal: Journal) -> Iterator[Finding]:
+    """One copy from a line is usually the price of a clone that the user asked for."""
+    sizes = defaultdict(list)
+    for entry in journal.entries():
+        if entry.kind == "copy":
+            sizes[entry.site, entry.library_line].append(entry.bytes)
+    for (line, library_line), each in sizes.items():
+        if len(each) >= _MIN_COPIES:
+            message = (
+                f"a small write copied all {size(max(each))} of its tensor {len(each)} times, "
+                "because a clone or a saved result still held the old values"
+            )
+            yield Finding("copy", line, message, library_line)
 
 
 def refusals(journal: Journal, target: str) -> Iterator[Finding]:

@@ -42,6 +42,7 @@ def start(request: dict[str, Any]) -> None:
                 found += [*known, *findings.oversized(journal, model)]
             found += findings.recompiles(journal)
             found += findings.stalls(journal)
+            found += findings.copies(journal)
         frames = traceback.extract_tb(error.__traceback__) if error else []
         if isinstance(error, CudaOnlyError):
             found.append(Finding("cuda", error.line, error.message))

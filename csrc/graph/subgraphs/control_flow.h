@@ -1,0 +1,41 @@
+// Fragments that run subgraphs in a branch or a loop on the device. Their tapes hold the bodies'
+// steps, so padding and the cost model treat them as any other op.
+#pragma once
+
+#include "graph/nodes/subgraph.h"
+
+namespace torch_pjrt::graph {
+
+// A function whose parameters are its arguments, and then the values that it reads from outside.
+// Its subgraph is flat, and an output may be a parameter.
+struct Body {
+  Subgraph subgraph;
+  std::vector<hlo::Type> arguments;
+  std::vector<hlo::Type> captured;
+  std::vector<hlo::Type> results;
+};
+
+struct ControlFlow {
+  enum Kind : uint8_t {
+    // Takes a bool scalar, and runs the first body if it is true and else the second.
+    kCond,
+    // Takes the state. The first body gives a bool scalar from it, and the second the next state.
+    kWhile,
+    // Takes the state, and arrays of `length` rows. The body takes the state and a row of each, and
+    // gives the next state and rows, which are stacked.
+    kScan,
+  };
+
+  Key key() const;
+  // After the inputs above it takes what each body captures, and it has each body's operands.
+  // `kinds` are the platform's and then the targets'. Throws UnsupportedOnNeuron if the platform
+  // cannot run it.
+  FragmentPtr fragment(const std::vector<runtime::PlatformKind>& kinds) const;
+
+  Kind kind;
+  std::vector<Body> bodies;
+  size_t state_count = 0;
+  int64_t length = 0;
+};
+
+}  // namespace torch_pjrt::graph
