@@ -18,7 +18,7 @@ from typing import IO, Any, NamedTuple
 from rich.console import Console
 from rich.table import Table
 
-NAMES = ["mlp", "gpt", "resnet", "bert", "generate", "ops"]
+NAMES = ["mlp", "gpt", "resnet", "bert", "generate", "smollm1", "smollm4", "smollm16", "ops"]
 TIE = 0.05
 
 
@@ -32,6 +32,7 @@ class Kind(NamedTuple):
 KINDS = {
     "eager": Kind("torch-pjrt", "tpu", "eager", NAMES),
     "compiled": Kind("torch-pjrt, compiled", "tpu", "compiled", NAMES[:5]),
+    "captured": Kind("torch-pjrt, captured", "tpu", "captured", NAMES[:1]),
     "cpu": Kind("CPU eager", "cpu", "eager", NAMES),
     "inductor": Kind("CPU Inductor", "cpu", "compiled", NAMES[:4]),
     "jax": Kind("Hand-written JAX", "tpu", "jax", NAMES[:3]),
@@ -95,8 +96,8 @@ def main() -> None:
     parser.add_argument(
         "--peers",
         type=lambda text: text.split(","),
-        default="compiled,cpu,inductor,jax",
-        help="with commas, of compiled, cpu, inductor, jax and cuda (default: %(default)s)",
+        default="compiled,captured,cpu,inductor,jax",
+        help="with commas, of compiled, captured, cpu, inductor, jax and cuda (default: %(default)s)",
     )
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()

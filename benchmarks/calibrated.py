@@ -35,7 +35,7 @@ def planned_seconds(name: str, calibration: Path, report: Path) -> float:
 def run_steps(name: str) -> None:
     from benchmarks.workloads import WORKLOADS
 
-    step = WORKLOADS[name].build("tpu", False)
+    step = WORKLOADS[name].build("tpu", "eager")
     for _ in range(_PLANNED_STEPS):
         step().item()
 

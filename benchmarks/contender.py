@@ -20,6 +20,8 @@ def timed(step: Step, device: str) -> float:
     if device == "xla":
         sys.modules["torch_xla"].sync(wait=True)
     result.item()
+    if device == "tpu":  # A read does not wait for the optimizer.
+        torch.accelerator.synchronize()
     return time.perf_counter() - start
 
 
@@ -58,7 +60,7 @@ def main(device: str, style: str, name: str) -> None:
 
         step = STEPS[name]()
     else:
-        step = workload.build(device, style == "compiled")
+        step = workload.build(device, style)
     print(measure(step, device, workload.warm_up_steps), file=replies, flush=True)
     for _ in sys.stdin:
         print(measure(step, device, workload.timed_steps), file=replies, flush=True)

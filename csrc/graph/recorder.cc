@@ -25,6 +25,8 @@ void Recorder::begin_op(Phase phase) {
              pending_ops_ >=
                  (phase.kind == Phase::kOptimizer ? kMaxOptimizerOps : kMaxPendingOps)) {
     start(true);
+  } else if (phase == phase_ && pending_ops_ >= next_early_start_) {
+    start_early();
   }
   continue_phase(phase);
 }
@@ -99,6 +101,20 @@ void Recorder::start_sealed() {
   launch_until(cutter_.cut(pending().first(end), phase_.kind, false));
 }
 
+// The device then runs a model's first layers while the host records its last ones. A few repeats
+// may be part of a longer one, so it waits until the pending ops end in several.
+void Recorder::start_early() {
+  next_early_start_ = pending_ops_ + kEarlyStartOps;
+  if (phase_.kind == Phase::kOptimizer || first_collective() != nullptr) return;
+  drop_or_mark_unused(nodes_);
+  const std::vector<size_t> ends = cutter_.cut(nodes_, phase_.kind, true);
+  if (ends.size() < 3) return;
+  const size_t period = ends.back() - ends.end()[-2];
+  if (period == ends.end()[-2] - ends.end()[-3] && nodes_.size() - ends.back() < 3 * period) {
+    launch_until(ends);
+  }
+}
+
 void Recorder::start(bool more_follow) {
   if (!nodes_.empty()) count_flush(!more_follow);
   drop_or_mark_unused(nodes_);
@@ -121,6 +137,7 @@ void Recorder::launch_until(const std::vector<size_t>& ends) {
   for (size_t i = 0; i < nodes_.size(); ++i) {
     if (i == 0 || nodes_[i].op_number != nodes_[i - 1].op_number) ++pending_ops_;
   }
+  next_early_start_ = pending_ops_ + kEarlyStartOps;
 }
 
 }  // namespace torch_pjrt::graph

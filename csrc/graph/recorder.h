@@ -58,6 +58,9 @@ class Recorder {
   void drop_programs() { launches_.cache().clear(); }
 
  private:
+  static constexpr int kEarlyStartOps = 384;
+
+  void start_early();
   void start(bool more_follow);
   void launch_until(const std::vector<size_t>& ends);
   const runtime::Thread& caller() const;
@@ -72,6 +75,7 @@ class Recorder {
   uint64_t flush_number_ = 1;
   uint64_t start_number_ = 0;
   int pending_ops_ = 0;
+  int next_early_start_ = kEarlyStartOps;
   bool has_sealed_ = false;
   bool has_launched_ = false;  // Since the last flush.
   int64_t uploaded_bytes_ = 0;

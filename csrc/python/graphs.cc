@@ -146,7 +146,9 @@ void bind_graphs(py::module_& module) {
       .def("sample", [](const Graph& graph, const py::list& arguments) {
         return backend::guarded([&] { return graph.sample(arguments); });
       });
-  const py::class_<Sample> sample(module, "Sample");
+  py::class_<Sample>(module, "Sample").def_property_readonly("skeleton", [](const Sample& sample) {
+ return graph::skeleton_of(graph::leaves_of(sample.programs));
+});
   module.def("declare_bucket", declare_bucket, Unlocked());
   module.def("bucket_of", [](int64_t size) { return graph::bucket_of(size); });
   module.def("is_capturing", [] { return backend::is_thread_capturing; });

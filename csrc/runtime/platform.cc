@@ -1,5 +1,6 @@
 #include "runtime/platform.h"
 
+#include <malloc.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -31,6 +32,15 @@ std::string cpu_features() {
     }
   }
   return features;
+}
+
+// A chip's plugin keeps its memory in a pool. XLA:CPU allocates for each launch, and by default
+// glibc returns large blocks to the system at once, so that each launch faults its pages in again.
+void keep_freed_memory() {
+  if (std::getenv("GLIBC_TUNABLES") != nullptr || std::getenv("MALLOC_TRIM_THRESHOLD_") != nullptr) return;
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);
+  mallopt(M_TOP_PAD, 64 << 20);
+  mallopt(M_TRIM_THRESHOLD, 256 << 20);
 }
 
 pjrt::Client create_client(const Settings& settings) {
@@ -69,6 +79,7 @@ Platform::Platform(const Settings& settings)
   devices.resize(needed);
   devices.resize(settings.device_count, pjrt::DeviceInfo(devices[0]));
   if (kind != PlatformKind::kCpu) return;
+  keep_freed_memory();
   identity += cpu_features();
   for (pjrt::DeviceInfo& device : devices) {
     if (!device.memory_bytes) device.memory_bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);

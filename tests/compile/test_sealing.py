@@ -23,7 +23,7 @@ def test_a_deep_graph_compiles_once_and_its_mode_chooses_the_launches(mode):
         with torch.no_grad(), counting() as moved:
             y = compiled(x)
         assert_close(y, expected)
-        assert moved["launches"] == 1 if mode else moved["launches"] >= 6
+        assert moved["launches"] == 1 if mode else moved["launches"] >= 3
         assert call == 0 or moved["programs"] == 0
 
 
@@ -62,7 +62,7 @@ def test_a_failure_in_a_sealed_graph_names_its_op_and_spares_other_results():
     with pytest.raises(IndexError, match=r"aten::index.*7.*test_sealing\.py"):
         sync()
     assert doubled.tolist() == [2, 2, 2]
-    with pytest.raises(RuntimeError, match="has no values"):
+    with pytest.raises(IndexError, match="has no values"):
         picked.cpu()
 
 

@@ -37,7 +37,7 @@ def main():
     _state.keep_journal(1 << 10)
     device, counts = model_of(parse_target("v6e-1")).core(), {}
     for name in sys.argv[1:]:
-        step = WORKLOADS[name].build("tpu", False)
+        step = WORKLOADS[name].build("tpu", "eager")
         take_launches()
         step().item()
         programs = [entry.program for entry in take_launches()]

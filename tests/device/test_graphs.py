@@ -101,7 +101,7 @@ def test_a_bad_batch_leaves_the_weights_of_a_captured_step():
     model.step()
     graph, loss = captured(model.step)
     graph.replay()
-    before = copy.deepcopy([p.cpu() for p in model.parameters()])
+    before = [p.detach().cpu() for p in model.parameters()]
     model.labels[0] = 7
     graph.replay()
     with pytest.raises(IndexError, match=r"nll_loss.*7.*test_graphs\.py"):

@@ -13,17 +13,16 @@ WRITES = {
     "slice": lambda x, i: x[:, i : i + 1].fill_(i),
     "spaced": lambda x, i: x[3, :, 2 * i : 2 * i + 4 : 2].fill_(i),
     "diagonal": lambda x, i: x[0].diagonal().fill_(i),
-    "rows": lambda x, i: x.index_put_((ROWS.to(x.device) % 8, ROWS.to(x.device) + i), x[0, 0]),
+    "rows": lambda x, i: x.index_put_((ROWS.to(x.device) % 8, ROWS.to(x.device) + i), x[0, 0] * 2),
     "positions": lambda x, i: x.index_fill_(1, ROWS.to(x.device) + i, 3),
     "sums": lambda x, i: x.index_add_(1, ROWS.to(x.device) + i, x[:, :4].clone()),
     "after a read": lambda x, i: (x[ROWS.to(x.device) % 8, i].float().sum(), x[1, i].fill_(2))[0],
 }
 
 
-def whole_passes(program, folder, elements):
+def whole_passes(program, elements):
     """The instructions of XLA's final program that write all of an array of that size."""
-    program.dump(folder)
-    text = next(folder.glob("*after_optimizations.txt")).read_text()
+    text = program.hlo()
     outside_fusions = re.sub(r"^%(fused|wrapped)_.*?^}", "", text, flags=re.M | re.S)
     made = re.findall(r"%(\S+) = \w+\[([\d,]+)\]\S* (?:fusion|copy|convert)\(", outside_fusions)
     return [
@@ -42,7 +41,7 @@ def whole_passes(program, folder, elements):
         ("positions", torch.bool),
     ],
 )
-def test_a_small_write_makes_no_pass_over_its_tensor(name, dtype, tmp_path):
+def test_a_small_write_makes_no_pass_over_its_tensor(name, dtype):
     expected = sample(8, 512, 512).round().to(dtype)
     x, before = expected.to(DEVICE), len(torch.tpu.programs())
     with counting() as moved:
@@ -53,8 +52,8 @@ def test_a_small_write_makes_no_pass_over_its_tensor(name, dtype, tmp_path):
         wanted = WRITES[name](expected, i), expected[2, i].float().sum()
     programs = torch.tpu.programs()[before:]
     assert moved["forced_copies"] == 0
-    for n, program in enumerate(programs):
-        assert whole_passes(program, tmp_path / str(n), x.numel()) == []
+    for program in programs:
+        assert whole_passes(program, x.numel()) == []
     assert_close([x.cpu().float(), kept[1]], [expected.float(), wanted[1]])
 
 

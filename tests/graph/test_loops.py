@@ -106,7 +106,7 @@ def test_experts_in_a_loop():
             y.index_add_(0, token, (x[token] @ weight).tanh())
         return torch.autograd.grad(y.square().sum(), weights)
 
-    assert late_programs(step, list(range(12)), 4) == 0
+    assert late_programs(step, list(range(14)), 4) == 0
 
 
 def test_a_loop_over_chunks_holds_one_at_a_time():

@@ -98,7 +98,8 @@ class GraphTraits:
         has_declared_sizes: bool,
     ) -> None: ...
 
-class Sample: ...
+class Sample:
+    skeleton: int
 
 class Graph:
     def __init__(self, run: Callable[..., Any], traits: GraphTraits, repeats: bool, /) -> None: ...

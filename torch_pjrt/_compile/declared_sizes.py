@@ -60,6 +60,9 @@ class DeclaredSizes:
                     sample, results = graph.sample(given + arguments[len(given) :])
                     samples.append(sample)
                     recorded.append(_Probe(probe.values, dict(zip(names, results, strict=True))))
+            # The largest size may be special, as when it takes all of a table. It is then exact.
+            if role != "backward" and samples[1:] and samples[0].skeleton != samples[1].skeleton:
+                del samples[0], recorded[0]
             if samples:
                 device = next(x.device for x in arguments if isinstance(x, torch.Tensor))
                 _C.declare_bucket(device.index, samples)
@@ -96,8 +99,7 @@ def _bounds_of_sizes(inputs: list[Node]) -> dict[sympy.Symbol, tuple[int, int]]:
 
 
 def _spread(tops: Values, bounds: dict[sympy.Symbol, tuple[int, int]]) -> list[Values]:
-    """The largest size may be special, as when it takes all of a table, so the next is there too.
-    The last two differ by symbol, so that sizes which share a bucket are told apart."""
+    """The last two differ by symbol, so that sizes which share a bucket are told apart."""
     ways: list[Callable[[int, int], int]] = [
         lambda top, _: top,
         lambda top, _: top - 1,

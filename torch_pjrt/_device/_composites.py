@@ -15,13 +15,8 @@ _COMPOSITES = (
 def are_plain(*tensors: torch.Tensor) -> bool:
     """Whether they are ordinary tensors on the device, and nothing traces or transforms ops."""
     return (
-        all(
-            type(x) in (torch.Tensor, torch.nn.Parameter)
-            and x.device.type == "tpu"
-            and not x.is_nested
-            and not torch._is_functional_tensor(x)
-            for x in tensors
-        )
+        {type(x) for x in tensors} <= {torch.Tensor, torch.nn.Parameter}
+        and all(x.device.type == "tpu" and not x.is_nested and not torch._is_functional_tensor(x) for x in tensors)
         and not torch._C._len_torch_dispatch_stack()
         and torch._C._functorch.peek_interpreter_stack() is None
         and torch.autograd.forward_ad._current_level < 0

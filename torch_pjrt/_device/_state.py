@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 
 from torch_pjrt._base import _C
-from torch_pjrt._device import _control_flow, _recurrent, _sequences, _decompositions, _printing
+from torch_pjrt._device import _adam, _control_flow, _recurrent, _sequences, _decompositions, _printing
 from torch_pjrt._platform import discovery, job, joining
 from torch_pjrt._platform.settings import JournalSettings, read_settings
 
@@ -38,6 +38,7 @@ def init() -> None:
         if _failure is not None:
             raise RuntimeError(_failure)
         _decompositions.register()
+        _adam.install()
         _control_flow.register()
         _recurrent.register()
         _sequences.register()

@@ -11,7 +11,6 @@
 namespace torch_pjrt::backend {
 namespace {
 
-constexpr std::string_view kNamespace = "aten::";
 constexpr std::string_view kForeach = "_foreach_";
 
 const ops::Row* find_row(const std::string& name, const std::string& overload) {
@@ -72,15 +71,18 @@ ops::Declared declaration_of(const c10::Argument& argument) {
   }
 }
 
-}  // namespace
+// Never destroyed, since a kernel's address keys its signatures.
+torch::Library& new_library(const std::string& space) {
+  static auto& libraries = *new std::deque<torch::Library>;
+  return libraries.emplace_back(torch::Library::IMPL, space, c10::DispatchKey::PrivateUse1, __FILE__, __LINE__);
+}
 
-void register_lowerings() {
-  static auto& library = *new torch::Library(torch::Library::IMPL, "aten",
-                                             c10::DispatchKey::PrivateUse1, __FILE__, __LINE__);
+void register_lowerings_in(const std::string& space) {
+  torch::Library& library = new_library(space);
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
   for (const c10::OperatorName& full : dispatcher.getAllOpNames()) {
-    if (!full.name.starts_with(kNamespace)) continue;
-    const std::string name = full.name.substr(kNamespace.size());
+    if (!full.name.starts_with(space + "::")) continue;
+    const std::string name = full.name.substr(space.size() + 2);
     const ops::Row* row = find_row(name, full.overload_name);
     const std::optional<c10::OperatorHandle> op = dispatcher.findSchema(full);
     if (row == nullptr || !row->lowering || !op) continue;
@@ -92,17 +94,26 @@ void register_lowerings() {
   }
 }
 
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(torch_pjrt, m) {
+  m.def(
+      "_adam_step_(Tensor(a!)[] self, Tensor[] grads, Tensor(b!)[] exp_avgs, "
+      "Tensor(c!)[] exp_avg_sqs, Scalar[] step_sizes, Scalar[] corrections, float beta1, "
+      "float beta2, float eps, float weight_decay, float shrink) -> ()");
+}
+
+void register_lowerings() {
+  for (const char* space : {"aten", "torch_pjrt"}) register_lowerings_in(space);
+}
+
 void register_kernel(const std::string& name, ops::Provider provider) {
   const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), "");
   std::vector<ops::Declared> declared;
   for (const c10::Argument& argument : op.schema().arguments()) {
     declared.push_back(declaration_of(argument));
   }
-  // Never destroyed, since a kernel's address keys its signatures.
-  static auto& libraries = *new std::deque<torch::Library>;
-  libraries
-      .emplace_back(torch::Library::IMPL, name.substr(0, name.find(':')),
-                    c10::DispatchKey::PrivateUse1, __FILE__, __LINE__)
+  new_library(name.substr(0, name.find(':')))
       .impl(name.c_str(),
             torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(
                 op.schema(), ops::external_lowering(std::move(provider), std::move(declared)),

@@ -18,6 +18,7 @@ constexpr size_t kExactSizes = 2;
 constexpr int64_t kFrequentUses = 64;
 constexpr int64_t kFrequentShare = 8;
 constexpr size_t kMaxExact = 64;
+constexpr size_t kMaxSamples = 6;
 constexpr size_t kMaxPatterns = 16;
 constexpr size_t kMaxDeclared = 1024;
 constexpr size_t kOpsPerProgram = 256;
@@ -199,8 +200,9 @@ std::shared_ptr<SizeHistory::Pattern> SizeHistory::infer_pattern(const SkeletonH
   std::ranges::stable_sort(earlier, {}, &Sample::differences);
   std::map<uint64_t, Dims> chosen;
   for (Sample& sample : earlier) {
-    // One that differs in more has another cause, such as another batch size, and proves nothing.
-    if (chosen.size() == kExactSizes || sample.differences > earlier[0].differences) break;
+    // One that differs in far more has another cause, such as another batch size, and proves
+    // nothing. One that differs in a few more only lacks the nearest one's coincidences.
+    if (chosen.size() == kMaxSamples || 2 * sample.differences > 3 * earlier[0].differences) break;
     chosen.try_emplace(sample.iteration, std::move(sample.numbers));
   }
   if (chosen.size() < needed) return nullptr;

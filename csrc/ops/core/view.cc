@@ -9,6 +9,8 @@ namespace torch_pjrt::ops {
 namespace {
 
 constexpr int64_t kLongRow = 1 << 15;
+// An element of a gather or a scatter takes about as long as this many of a slice.
+constexpr int64_t kScatterCost = 8;
 
 int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
@@ -237,10 +239,12 @@ class View {
       }
     }
     for (const Box& box : {refined, plain}) {
-      // An array that is larger than the storage, as for a diagonal, is a copy of all of it.
-      const bool extends = capacity_ % box.strides[0] != 0;
-      if (extends && !has_long_rows(box) &&
-          is_small_part(product(box.extents), Value(0, {carrier_, {capacity_}}))) {
+      // An array that is larger than the storage, as for a diagonal, is a copy of all of it. And
+      // XLA copies one to update it, once the last dimension is split for a step.
+      const size_t rank = box.strides.size();
+      const bool has_step = rank > 1 && box.extents.back() == 1 && base_order_.size() > 1 && box.strides[rank - 2] < base_.size(base_order_.back());
+      if ((capacity_ % box.strides[0] != 0 || has_step) && !has_long_rows(box) &&
+          is_small_part(kScatterCost * product(box.extents), Value(0, {carrier_, {capacity_}}))) {
         continue;
       }
       if (of_offset(offset_, [=](int64_t offset) { return box.holds(offset); }) == 1) return box;

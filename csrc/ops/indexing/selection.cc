@@ -136,10 +136,12 @@ Value Selection::reduce_into(const Value& x, const Value& updates, std::string_v
   const bool picks = reduction.ends_with("max") || reduction.ends_with("min");
   expect_dtype(!picks || !is_complex(x.dtype()), x.dtype());
   expect_dtype(reduction != "mean" || x.dtype() != kBool, x.dtype());
-  // Converting all of a narrow float, or counting for all of a mean, would be a pass over it.
+  // Each of these would be a pass over x: widening it, counting for a mean, and the transpose that
+  // XLA makes unless the indexed dimensions lead.
+  const bool is_in_place =
+      op_math(x.dtype()) == x.dtype() && reduction != "mean" && dims == range(std::ssize(dims));
   const int64_t elements = product(block_dims(x.dims()));
-  if ((op_math(x.dtype()) != x.dtype() || reduction == "mean") && elements > 0 &&
-      is_small_part(kSortCost * elements, x)) {
+  if (!is_in_place && elements > 0 && is_small_part(kSortCost * elements, x)) {
     return reduce_in_copy(*this, x, updates, reduction, include_self);
   }
   const DType dtype = picks ? x.dtype() : op_math(x.dtype());

@@ -127,7 +127,30 @@ Results update_scale(const Call& c) {
                  c[0].dims());
 }
 
+// The ops of PyTorch's foreach Adam, each rounded as if it ran alone.
+Results adam_step(const Call& c) {
+  const Step step(c);
+  expect_same_dtype({c[0], c["grads"], c["exp_avgs"], c["exp_avg_sqs"]});
+  const auto rounded = [&](const Value& x) {
+    return convert(opaque(convert(x, c[0].dtype())), step.dtype());
+  };
+  Value parameter = step.read("self"), grad = step.read("grads");
+  if (c["shrink"].scalar() != 1) parameter = rounded(parameter * step.number("shrink"));
+  if (step.decays()) grad = rounded(grad + (parameter * step.number("weight_decay")));
+  const Value old = step.read("exp_avgs"), weight = step.complement("beta1");
+  const Value mean = rounded(c["beta1"].scalar() > 0.5 ? multiply_add(weight, grad - old, old)
+                                                       : multiply_add(weight - 1, grad - old, grad));
+  const Value square = rounded(rounded(step.read("exp_avg_sqs") * step.number("beta2")) +
+                               (step.complement("beta2") * grad * grad));
+  const Value spread =
+      rounded(rounded(rounded(sqrt(square)) / step.number("corrections")) + step.number("eps"));
+  step.write("exp_avgs", mean);
+  step.write("exp_avg_sqs", square);
+  return step.finish(parameter + (step.number("step_sizes") * mean / spread));
+}
+
 const Table kOps{
+    {"_adam_step_", adam_step, true},
     {"_fused_adam_", [](const Call& c) { return adam(c, /*decoupled=*/false); }, true},
     {"_fused_adamw_", [](const Call& c) { return adam(c, /*decoupled=*/true); }, true},
     {"_fused_sgd_", sgd, true},
