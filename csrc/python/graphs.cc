@@ -147,8 +147,8 @@ void bind_graphs(py::module_& module) {
         return backend::guarded([&] { return graph.sample(arguments); });
       });
   py::class_<Sample>(module, "Sample").def_property_readonly("skeleton", [](const Sample& sample) {
- return graph::skeleton_of(graph::leaves_of(sample.programs));
-});
+    return graph::skeleton_of(graph::leaves_of(sample.programs));
+  });
   module.def("declare_bucket", declare_bucket, Unlocked());
   module.def("bucket_of", [](int64_t size) { return graph::bucket_of(size); });
   module.def("is_capturing", [] { return backend::is_thread_capturing; });

@@ -15,8 +15,6 @@
 namespace torch_pjrt::runtime {
 namespace {
 
-constexpr int kDefaultCpuDevices = 4;
-
 std::string variable(const char* name) {
   const char* value = std::getenv(name);
   return str(name, "=", value != nullptr ? value : "", "\n");
@@ -37,7 +35,8 @@ std::string cpu_features() {
 // A chip's plugin keeps its memory in a pool. XLA:CPU allocates for each launch, and by default
 // glibc returns large blocks to the system at once, so that each launch faults its pages in again.
 void keep_freed_memory() {
-  if (std::getenv("GLIBC_TUNABLES") != nullptr || std::getenv("MALLOC_TRIM_THRESHOLD_") != nullptr) return;
+  if (std::getenv("GLIBC_TUNABLES") != nullptr || std::getenv("MALLOC_TRIM_THRESHOLD_") != nullptr)
+    return;
   mallopt(M_MMAP_THRESHOLD, 32 << 20);
   mallopt(M_TOP_PAD, 64 << 20);
   mallopt(M_TRIM_THRESHOLD, 256 << 20);
@@ -45,10 +44,12 @@ void keep_freed_memory() {
 
 pjrt::Client create_client(const Settings& settings) {
   std::vector<pjrt::Option> options = settings.client_options;
-  // The plugin logs a line when given this option, so it is left out where the default serves.
-  if (settings.platform == "cpu" && !settings.has_one_chip &&
-      settings.device_count > kDefaultCpuDevices) {
-    options.push_back({"cpu_device_count", int64_t{settings.device_count}});
+  // The plugin starts a thread for each of its devices, which by default may be more than the
+  // cores.
+  if (settings.platform == "cpu" &&
+      std::ranges::count(options, "cpu_device_count", &pjrt::Option::name) == 0) {
+    options.push_back(
+        {"cpu_device_count", int64_t{settings.has_one_chip ? 1 : settings.device_count}});
   }
   return pjrt::Client::create(pjrt::Plugin::load(settings.plugin_path), options,
                               settings.job_store.get());

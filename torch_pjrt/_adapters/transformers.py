@@ -80,6 +80,23 @@ def _allow_flex_attention(import_utils: Any) -> None:
         return True
 
 
+def _notice_captures(import_utils: Any) -> None:
+    """While this is true, models make their masks without reading them."""
+    original = import_utils.is_cuda_stream_capturing
+
+    # Not by `around`: Dynamo traces this, and counts recompiles for each code object.
+    def is_capturing() -> bool:
+        is_ours = not torch.compiler.is_compiling() and _device.is_current_stream_capturing()
+        return is_ours or bool(original())
+
+    assign(import_utils, "is_cuda_stream_capturing", is_capturing)
+
+
+def _patch_import_utils(import_utils: Any) -> None:
+    _allow_flex_attention(import_utils)
+    _notice_captures(import_utils)
+
+
 def _offload_without_cuda_streams(cache_utils: Any) -> None:
     original = cache_utils.Cache.update
 
@@ -104,7 +121,7 @@ def _offload_without_cuda_streams(cache_utils: Any) -> None:
 
 
 PATCHES = {
-    "transformers.utils.import_utils": _allow_flex_attention,
+    "transformers.utils.import_utils": _patch_import_utils,
     "transformers.cache_utils": _offload_without_cuda_streams,
     "transformers.pipelines.base": _place_pipelines,
     "transformers.trainer": _checkpoint_random_state,

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._higher_order_ops.flex_attention import flex_attention, flex_attention_backward
 from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 from torch.fx import GraphModule, Node
 
@@ -163,8 +164,10 @@ def _repeats(node: Node) -> bool:
     """Whether the call records the same work whenever its inputs have the same layouts."""
     op = node.target
     if not isinstance(op, torch._ops.OpOverload):
-        # Arithmetic on sizes does, and control flow. Whatever saves the random state does not.
-        return op in OPERATORS or getattr(op, "__module__", "") in ("_operator", "math", "torch")
+        # Arithmetic on sizes does, and ops whose bodies are graphs too. Whatever saves the random
+        # state does not.
+        has_bodies = op in OPERATORS or op in (flex_attention, flex_attention_backward)
+        return has_bodies or getattr(op, "__module__", "") in ("_operator", "math", "torch")
     if torch.Tag.inplace_view in op.tags:
         return False
     value = node.meta.get("val")

@@ -16,7 +16,10 @@ def are_plain(*tensors: torch.Tensor) -> bool:
     """Whether they are ordinary tensors on the device, and nothing traces or transforms ops."""
     return (
         {type(x) for x in tensors} <= {torch.Tensor, torch.nn.Parameter}
-        and all(x.device.type == "tpu" and not x.is_nested and not torch._is_functional_tensor(x) for x in tensors)
+        and all(
+            x.device.type == "tpu" and not x.is_nested and not torch._is_functional_tensor(x)
+            for x in tensors
+        )
         and not torch._C._len_torch_dispatch_stack()
         and torch._C._functorch.peek_interpreter_stack() is None
         and torch.autograd.forward_ad._current_level < 0

@@ -1,11 +1,21 @@
 """Opens the platform at first use."""
 
+import contextlib
 import logging
+import os
+from collections.abc import Iterator
 import threading
 from collections.abc import Callable
 
 from torch_pjrt._base import _C
-from torch_pjrt._device import _adam, _control_flow, _recurrent, _sequences, _decompositions, _printing
+from torch_pjrt._device import (
+    _adam,
+    _control_flow,
+    _recurrent,
+    _sequences,
+    _decompositions,
+    _printing,
+)
 from torch_pjrt._platform import discovery, job, joining
 from torch_pjrt._platform.settings import JournalSettings, read_settings
 
@@ -48,17 +58,31 @@ def init() -> None:
         log.warning('torch-pjrt: the "tpu" device is running on XLA\'s CPU plugin, not on a TPU')
 
 
+@contextlib.contextmanager
+def _without_info_logs() -> Iterator[None]:
+    """XLA's CPU plugin reads this as it loads. It would log the options that it is given."""
+    name = "TF_CPP_MIN_LOG_LEVEL"
+    is_ours = name not in os.environ
+    os.environ.setdefault(name, "1")
+    try:
+        yield
+    finally:
+        if is_ours:
+            del os.environ[name]
+
+
 def _open() -> discovery.Platform:
     global _has_joined
     platform = discovery.find_platform()
     settings = read_settings(platform, _journal)
     for read_own_settings in before_opening:
         read_own_settings()
-    if (own := job.current()) and not is_dry_run():
-        _has_joined = True
-        joining.join(own, settings)
-    else:
-        _C.open(settings)
+    with _without_info_logs() if platform.name == "cpu" else contextlib.nullcontext():
+        if (own := job.current()) and not is_dry_run():
+            _has_joined = True
+            joining.join(own, settings)
+        else:
+            _C.open(settings)
     return platform
 
 

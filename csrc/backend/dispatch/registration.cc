@@ -74,7 +74,8 @@ ops::Declared declaration_of(const c10::Argument& argument) {
 // Never destroyed, since a kernel's address keys its signatures.
 torch::Library& new_library(const std::string& space) {
   static auto& libraries = *new std::deque<torch::Library>;
-  return libraries.emplace_back(torch::Library::IMPL, space, c10::DispatchKey::PrivateUse1, __FILE__, __LINE__);
+  return libraries.emplace_back(torch::Library::IMPL, space, c10::DispatchKey::PrivateUse1,
+                                __FILE__, __LINE__);
 }
 
 void register_lowerings_in(const std::string& space) {

@@ -37,35 +37,6 @@ bool fits_in_32_bits(const hlo::Skeleton& skeleton, const hlo::Variable* variabl
   return !varies || !is_large;
 }
 
-bool is_affordable(const Fragments& sequence, const Variation& variation, const Dims& sizes,
-                   Buckets buckets) {
-  size_t first = 0;
-  for (const FragmentPtr& fragment : sequence) {
-    for (const CodePtr& code : fragment->codes) {
-      for (const hlo::Skeleton::Array& array : code->skeleton.arrays) {
-        double exact = 1, padded = 1;
-        bool varies = false;
-        for (size_t i = array.first_size; i < array.first_size + array.rank; ++i) {
-          const int symbol = variation.symbol_at(first + i);
-          const int64_t size = code->skeleton.numbers[i];
-          exact *= static_cast<double>(size);
-          padded *= static_cast<double>(symbol < 0 ? size : sizes[symbol]);
-          varies = varies || symbol >= 0;
-        }
-        const auto item = static_cast<double>(byte_size(array.dtype));
-        const double most = buckets == Buckets::kWide ? kTinyBytes / item
-                                                      : (kMaxGrowth * exact) + (kFreeBytes / item);
-        // The padding rules count elements in 32 bits.
-        if (varies && padded > std::min<double>(most, INT32_MAX)) {
-          return false;
-        }
-      }
-      first += code->skeleton.numbers.size();
-    }
-  }
-  return true;
-}
-
 // Null if it cannot take padding.
 CodePtr pad_code(const Code& exact, const hlo::Variable* variables,
                  const std::vector<hlo::DType>& added, PaddedCodes& known) {
@@ -123,6 +94,35 @@ FragmentPtr rebuilt(const FragmentPtr& exact, std::span<const FragmentPtr>& leav
 }
 
 }  // namespace
+
+bool is_affordable(const Fragments& leaves, const Variation& variation, const Dims& sizes,
+                   Buckets buckets) {
+  size_t first = 0;
+  for (const FragmentPtr& fragment : leaves) {
+    for (const CodePtr& code : fragment->codes) {
+      for (const hlo::Skeleton::Array& array : code->skeleton.arrays) {
+        double exact = 1, padded = 1;
+        bool varies = false;
+        for (size_t i = array.first_size; i < array.first_size + array.rank; ++i) {
+          const int symbol = variation.symbol_at(first + i);
+          const int64_t size = code->skeleton.numbers[i];
+          exact *= static_cast<double>(size);
+          padded *= static_cast<double>(symbol < 0 ? size : sizes[symbol]);
+          varies = varies || symbol >= 0;
+        }
+        const auto item = static_cast<double>(byte_size(array.dtype));
+        const double most = buckets == Buckets::kWide ? kTinyBytes / item
+                                                      : (kMaxGrowth * exact) + (kFreeBytes / item);
+        // The padding rules count elements in 32 bits.
+        if (varies && padded > std::min<double>(most, INT32_MAX)) {
+          return false;
+        }
+      }
+      first += code->skeleton.numbers.size();
+    }
+  }
+  return true;
+}
 
 std::optional<Dims> affordable_sizes(const Fragments& leaves, const Variation& variation,
                                      const Dims& numbers) {

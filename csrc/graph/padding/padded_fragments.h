@@ -28,6 +28,10 @@ struct PaddedFragments {
 
 using PaddedFragmentsPtr = std::shared_ptr<const PaddedFragments>;
 
+// Whether padding to these sizes wastes no more than such buckets may.
+bool is_affordable(const Fragments& leaves, const Variation& variation, const hlo::Dims& sizes,
+                   Buckets buckets = Buckets::kTight);
+
 // A size for each symbol, in the widest buckets that waste little. Null if all waste too much.
 std::optional<hlo::Dims> affordable_sizes(const Fragments& leaves, const Variation& variation,
                                           const hlo::Dims& numbers);

@@ -18,6 +18,9 @@ constexpr size_t kExactSizes = 2;
 constexpr int64_t kFrequentUses = 64;
 constexpr int64_t kFrequentShare = 8;
 constexpr size_t kMaxExact = 64;
+// A size gets its own bucket once it has used a larger one this often.
+constexpr int64_t kUsesOfBorrowed = 16;
+constexpr size_t kMaxBuckets = 256;
 constexpr size_t kMaxSamples = 6;
 constexpr size_t kMaxPatterns = 16;
 constexpr size_t kMaxDeclared = 1024;
@@ -50,6 +53,9 @@ PaddedFragmentsPtr SizeHistory::choose(const Fragments& sequence, const Wiring& 
   if (choice->padded && choice->pattern && is_frequent(*choice)) {
     *choice = {};
     remember_exact(leaves_of(sequence), {});
+  }
+  if (choice->is_borrowed && choice->uses.count >= kUsesOfBorrowed) {
+    *choice = padded_choice(sequence, choice->pattern, false);
   }
   return choice->padded;
 }
@@ -171,12 +177,40 @@ SizeHistory::Choice SizeHistory::first_choice(const Fragments& sequence, const W
     }
     remember(known.patterns, pattern, kMaxPatterns);
   }
-  const std::optional<Dims> sizes = affordable_sizes(leaves, pattern->variation, numbers);
+  return padded_choice(sequence, pattern, true);
+}
+
+// A rare short batch is not worth a compile, so it borrows the next bucket's program if that
+// exists.
+SizeHistory::Choice SizeHistory::padded_choice(const Fragments& sequence,
+                                               const std::shared_ptr<Pattern>& pattern,
+                                               bool may_borrow) {
+  const Fragments leaves = leaves_of(sequence);
+  const Dims numbers = numbers_of(leaves);
+  const Variation& variation = pattern->variation;
+  std::optional<Dims> sizes = affordable_sizes(leaves, variation, numbers);
   if (!sizes) return {};
-  return {PaddedFragments::make(sequence, pattern->variation, numbers, *sizes, padded_codes_),
+  for (size_t i = 0; i < sizes->size(); ++i) {
+    if (variation.symbols()[i].role != hlo::Role::kSize) (*sizes)[i] = 0;
+  }
+  const auto can_serve = [&](const Dims& other) {
+    const auto is_near = [](int64_t own, int64_t theirs) {
+      return own <= theirs && theirs <= 2 * own;
+    };
+    return std::ranges::equal(*sizes, other, is_near) && is_affordable(leaves, variation, other);
+  };
+  std::vector<Dims>& buckets = pattern->buckets;
+  const bool is_new = std::ranges::count(buckets, *sizes) == 0;
+  const auto lender =
+      is_new && may_borrow ? std::ranges::find_if(buckets, can_serve) : buckets.end();
+  const bool borrows = lender != buckets.end();
+  if (borrows) sizes = *lender;
+  if (is_new && !borrows && buckets.size() < kMaxBuckets) buckets.push_back(*sizes);
+  return {PaddedFragments::make(sequence, variation, numbers, *sizes, padded_codes_),
           pattern,
           {},
-          pattern->uses.count};
+          pattern->uses.count,
+          borrows};
 }
 
 std::shared_ptr<SizeHistory::Pattern> SizeHistory::infer_pattern(const SkeletonHistory& known,

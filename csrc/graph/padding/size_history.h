@@ -31,6 +31,7 @@ class SizeHistory {
     Variation variation;
     uint64_t iteration;
     Uses uses = {};
+    std::vector<hlo::Dims> buckets = {};  // The padded sizes that have been used.
   };
   struct Declared {
     Variation variation;
@@ -51,11 +52,14 @@ class SizeHistory {
     std::shared_ptr<Pattern> pattern = nullptr;  // Null for a size that was declared.
     Uses uses = {};
     int64_t pattern_uses_before = 0;
+    bool is_borrowed = false;  // It uses a larger bucket's program.
   };
 
   void remember_exact(const Fragments& leaves, Key values);
   Key serials_of(std::span<const ValuePtr* const> values);
   Choice first_choice(const Fragments& sequence, const Wiring& wiring);
+  Choice padded_choice(const Fragments& sequence, const std::shared_ptr<Pattern>& pattern,
+                       bool may_borrow);
   static const Declared* find_declared(const SkeletonHistory& known, const hlo::Dims& numbers);
   void notice_next_iteration(const SkeletonHistory& known, const Key& parameters);
   std::shared_ptr<Pattern> infer_pattern(const SkeletonHistory& known, const Fragments& leaves,

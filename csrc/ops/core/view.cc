@@ -242,7 +242,8 @@ class View {
       // An array that is larger than the storage, as for a diagonal, is a copy of all of it. And
       // XLA copies one to update it, once the last dimension is split for a step.
       const size_t rank = box.strides.size();
-      const bool has_step = rank > 1 && box.extents.back() == 1 && base_order_.size() > 1 && box.strides[rank - 2] < base_.size(base_order_.back());
+      const bool has_step = rank > 1 && box.extents.back() == 1 && base_order_.size() > 1 &&
+                            box.strides[rank - 2] < base_.size(base_order_.back());
       if ((capacity_ % box.strides[0] != 0 || has_step) && !has_long_rows(box) &&
           is_small_part(kScatterCost * product(box.extents), Value(0, {carrier_, {capacity_}}))) {
         continue;
@@ -254,6 +255,7 @@ class View {
 
   // Starts are operands, so that a loop index compiles nothing. The exception is one of a few
   // equal pieces of the last dimension, as from `chunk`, where a TPU gains most from a constant.
+  // Integers are mostly tokens, of which half are sliced off only by chance.
   Values starts(const Box& box) const {
     const Dims dims = box.array_dims(capacity_);
     const DType dtype = std::ranges::max(dims) <= INT32_MAX ? kI32 : kI64;
@@ -263,8 +265,8 @@ class View {
       Scalar start = of_offset(offset_, [=](int64_t offset) { return box.start(i, offset); });
       if (extent == dims[i]) {
         start = 0;
-      } else if (i > 0 && i + 1 == dims.size() && extent > 1 && dims[i] % extent == 0 &&
-                 dims[i] / extent <= 4 &&
+      } else if (i > 0 && i + 1 == dims.size() && is_inexact(view_.type.dtype) && extent > 1 &&
+                 dims[i] % extent == 0 && dims[i] / extent <= 4 &&
                  of_offset(start, [=](int64_t at) { return at % extent; }) == 0) {
         start = start.integer();
       }

@@ -138,8 +138,9 @@ Results adam_step(const Call& c) {
   if (c["shrink"].scalar() != 1) parameter = rounded(parameter * step.number("shrink"));
   if (step.decays()) grad = rounded(grad + (parameter * step.number("weight_decay")));
   const Value old = step.read("exp_avgs"), weight = step.complement("beta1");
-  const Value mean = rounded(c["beta1"].scalar() > 0.5 ? multiply_add(weight, grad - old, old)
-                                                       : multiply_add(weight - 1, grad - old, grad));
+  const Value mean =
+      rounded(c["beta1"].scalar() > 0.5 ? multiply_add(weight, grad - old, old)
+                                        : multiply_add(weight - 1, grad - old, grad));
   const Value square = rounded(rounded(step.read("exp_avg_sqs") * step.number("beta2")) +
                                (step.complement("beta2") * grad * grad));
   const Value spread =
