@@ -17,7 +17,7 @@ comma := ,
 
 .PHONY: demo test test-slow test-hardware test-upstream asan tsan fuzz hunt wheel test-wheel lint \
   lint-sources tidy tidy-changed pytest format conformance bench bench-ddp bench-scaling bench-plan costs \
-  build clean
+  bench-decoding bench-accuracy settling build clean
 
 # The packages install while the C++ compiles. A bare -j leaves ninja to choose its own parallelism.
 together = @$(MAKE) --no-print-directory -j
@@ -80,6 +80,9 @@ test-wheel: wheel
 conformance: build
 	$(BIN)/python -m tests.conformance $(ARGS)
 
+settling: build
+	$(BIN)/python -m tests.conformance.settling $(ARGS)
+
 bench: build
 	$(BIN)/python -m benchmarks $(if $(XLA_PYTHON),--xla-python "$(XLA_PYTHON)") $(ARGS)
 
@@ -88,6 +91,13 @@ bench-ddp: build
 
 bench-scaling: build
 	$(BIN)/python -m benchmarks.scaling
+
+bench-decoding: build
+	$(BIN)/python -m benchmarks.decoding qwen
+	$(BIN)/python -m benchmarks.decoding depth
+
+bench-accuracy: build
+	$(BIN)/python -m benchmarks.accuracy docs/losses.svg
 
 bench-plan: build
 	$(BIN)/python -m benchmarks.published

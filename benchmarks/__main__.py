@@ -97,7 +97,7 @@ def main() -> None:
         "--peers",
         type=lambda text: text.split(","),
         default="compiled,captured,cpu,inductor,jax",
-        help="with commas, of compiled, captured, cpu, inductor, jax and cuda (default: %(default)s)",
+        help="of compiled, captured, cpu, inductor, jax and cuda (default: %(default)s)",
     )
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()

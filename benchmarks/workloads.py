@@ -26,7 +26,8 @@ def _forward(model: nn.Module, style: str) -> Any:
 
 def captured(step: Step) -> Step:
     """Its first call is eager, so that the optimizer's state exists before the capture."""
-    graph, results = torch.accelerator.Graph(), []
+    graph = torch.accelerator.Graph()
+    results: list[torch.Tensor] = []
 
     def replay() -> torch.Tensor:
         if not results:

@@ -5,20 +5,21 @@ import sys
 import torch
 from transformers import Qwen3Config, Qwen3ForCausalLM
 
+CONFIG = Qwen3Config(
+    vocab_size=151936,
+    hidden_size=1024,
+    intermediate_size=3072,
+    num_hidden_layers=28,
+    num_attention_heads=16,
+    num_key_value_heads=8,
+    head_dim=128,
+    eos_token_id=151645,
+    tie_word_embeddings=True,
+)
+
 
 def main(cache: str = "dynamic") -> None:
-    config = Qwen3Config(
-        vocab_size=151936,
-        hidden_size=1024,
-        intermediate_size=3072,
-        num_hidden_layers=28,
-        num_attention_heads=16,
-        num_key_value_heads=8,
-        head_dim=128,
-        eos_token_id=151645,
-        tie_word_embeddings=True,
-    )
-    model = Qwen3ForCausalLM(config).to("cuda", torch.bfloat16).eval()
+    model = Qwen3ForCausalLM(CONFIG).to("cuda", torch.bfloat16).eval()
     prompt = torch.ones(1, 16, dtype=torch.long, device="cuda")
     for _ in range(3):
         model.generate(

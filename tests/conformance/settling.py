@@ -144,10 +144,10 @@ def write_page(outcomes: list[Outcome]) -> None:
         "The first, but not the last": lambda o: o.unsettled == ["first"] != o.tried,
         "The last, but not the first": lambda o: o.unsettled == ["last"] != o.tried,
     }
-    rows = [
-        f"| {kind} | {', '.join(f'`{o.entry}`' for o in sorted(filter(belongs, tried))) or 'None'} |"
-        for kind, belongs in kinds.items()
-    ]
+    names = {
+        kind: [f"`{o.entry}`" for o in sorted(filter(is_, tried))] for kind, is_ in kinds.items()
+    }
+    rows = [f"| {kind} | {', '.join(entries) or 'None'} |" for kind, entries in names.items()]
     PAGE.write_text(
         TEXT.format(
             sizes=f"the sizes {', '.join(map(str, SIZES))}",

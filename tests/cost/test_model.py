@@ -123,3 +123,15 @@ def test_every_op_is_lowered_and_priced_for_every_kind_of_target():
     code = "from tests.cost.every_op import main; main()"
     priced, faults = run_for_json(code, env={"TORCH_PJRT_PLATFORM": "cpu"}, timeout=1800)
     assert faults == [] and priced > 1500
+
+
+def test_a_compiled_token_is_one_launch_that_moves_little_but_its_weights():
+    counts = run_for_json("""
+        import json
+        from benchmarks.decoding import CONFIG, count_token
+        CONFIG.num_hidden_layers, CONFIG.vocab_size = 3, 4096
+        CONFIG.layer_types = CONFIG.layer_types[:3]
+        print(json.dumps(count_token(CONFIG)))
+    """)
+    assert (counts["launches"], counts["reads"]) == (1, 1)
+    assert 1 <= counts["bytes_over_weights_and_cache"] <= 1.2

@@ -205,10 +205,8 @@ def test_what_needs_a_gpu_names_the_line_and_the_alternative(shell):
             import bitsandbytes
         def extension():
             load_inline("fast", "", cuda_sources="__global__ void f() {}")
-        def graph():
-            torch.cuda.CUDAGraph()
 
-        for use in (kernel, narrow, extension, graph):
+        for use in (kernel, narrow, extension):
             try:
                 use()
             except RuntimeError as error:
@@ -220,11 +218,31 @@ def test_what_needs_a_gpu_names_the_line_and_the_alternative(shell):
         (True, "import triton", "jax_op"),
         (True, "import bitsandbytes", "bfloat16"),
         (False, "cuda_sources", "jax_op"),
-        (False, "CUDAGraph", "remove it"),
     ]:
         assert (
             cure in output.split(f"{is_import} {shell.line('gpu.py', mark)}: ")[1].splitlines()[0]
         )
+
+
+def test_cuda_graphs_are_captured_and_replayed(shell):
+    shell.write(
+        "graphs.py",
+        """
+        import torch
+
+        x, graph, side = torch.ones(2, device="cuda"), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.graph(graph, pool=torch.cuda.graph_pool_handle(), stream=side):
+            assert torch.cuda.is_current_stream_capturing()
+            y = x * 2
+        x.fill_(3)
+        graph.replay()
+        layer = torch.cuda.make_graphed_callables(torch.nn.Linear(2, 1).cuda(), (x.clone(),))
+        layer(y).backward()
+        print("gradient", layer.weight.grad.tolist())
+        """,
+    )
+    assert "gradient [[6.0, 6.0]]" in shell("run", "graphs.py")
 
 
 def test_info_and_cache(shell):

@@ -144,7 +144,7 @@ def test_what_a_graph_cannot_hold_raises_and_changes_nothing():
             graph.replay()
     assert x.tolist() == [1, 1]
     x.grad = torch.ones_like(x)
-    with pytest.raises(RuntimeError, match="Adam .* capturable=True"):
+    with pytest.raises(RuntimeError, match=r"Adam .* capturable=True"):
         captured(torch.optim.Adam([x]).step)
 
 

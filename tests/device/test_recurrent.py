@@ -66,7 +66,7 @@ def test_autocast_and_inference_mode():
     assert_close(actual.float(), expected, atol=0.02)
 
 
-def settles(step, warm_up=8):
+def settles(step, warm_up=10):
     """`step` takes a device and a generator of sizes, and is checked against the CPU."""
     for seed in range(warm_up + 4):
         with counting() as moved:

@@ -226,7 +226,8 @@ def test_learning_rate_schedule_does_not_recompile(foreach):
     rates[50:55] = [0.0, 1.0, 1e-8, 0.9, 0.999]  # Identities, then Adam's own constants.
 
     def trainer(device):
-        weight = nn.Parameter(sample(5, 3).to(device))
+        # No other test has this rank, so theirs cannot make this size seem to vary.
+        weight = nn.Parameter(sample(5, 3, 2, 2, 2, 2).to(device))
         opt = torch.optim.Adam([weight], foreach=foreach)
 
         def train(rates):

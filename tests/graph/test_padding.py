@@ -54,6 +54,9 @@ OPS = {
     "convolution": lambda x, y: F.conv1d(x.mT, y[:3, :, None] * y[3, :3], padding=1),
     "pooling": lambda x, y: F.avg_pool1d(x.mT, 3, 1, 1) + F.max_pool1d(x.mT, 3, 1, 1),
     "attention": lambda x, y: attend(x, is_causal=True) + attend(x, attn_mask=x[0] @ x[1].t()),
+    "top": lambda x, y: x.topk(3, 1)[0] + x.topk(3, 1, largest=False)[1],
+    "search": lambda x, y: torch.searchsorted(y[:, 0].sort()[0], x),
+    "frames": lambda x, y: torch.view_as_real(torch.fft.rfft(x)),
     "bits": lambda x, y: x.detach().view(torch.int16).sum(1) + x.sum(),
 }
 # These must be right, but may compile for each size.

@@ -32,6 +32,7 @@ PLANTED = """
         }''', schema="(Tensor x) -> Tensor")
     model = torch.nn.Linear(4, 4).cuda()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    cache = torch.zeros(1024, 512).to(model.weight)
     for step in range(6):
         loss = model(torch.ones(2, 4).to(model.weight)).sum()
         loss.backward()
@@ -39,6 +40,8 @@ PLANTED = """
         if loss.item() > 1e9:
             break
         spectrum = torch.fft.rfft(torch.ones(8 + step).to(loss))
+        snapshot = cache.clone()
+        cache[step] = 1
         torch.tpu.synchronize()
     torch.linalg.eigvals(model.weight.detach())
     wide_dot(torch.ones(4, 4).to(loss.device, torch.long)).cpu()
@@ -69,6 +72,7 @@ def test_each_planted_problem_is_found_at_its_line(shell):
         "emulated": "half()",
         "recompile": "rfft",
         "stall": "item()",
+        "copy": "cache[step]",
         "cuda": "flash_attn",
     }
     found = {

@@ -9,14 +9,14 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
-import sympy
 import torch
 from torch.fx import GraphModule, Node
 
 from torch_pjrt._base import _C
 
 Role = Literal["forward", "backward", "inference"]
-Values = dict[sympy.Symbol, int]
+Symbol = Any  # SymPy's.
+Values = dict[Symbol, int]
 
 
 class _Probe(NamedTuple):
@@ -88,7 +88,7 @@ class DeclaredSizes:
         return backward if role == "backward" else forward
 
 
-def _bounds_of_sizes(inputs: list[Node]) -> dict[sympy.Symbol, tuple[int, int]]:
+def _bounds_of_sizes(inputs: list[Node]) -> dict[Symbol, tuple[int, int]]:
     bounds = {}
     for node in inputs:
         for size in getattr(node.meta.get("val"), "shape", ()):
@@ -98,7 +98,7 @@ def _bounds_of_sizes(inputs: list[Node]) -> dict[sympy.Symbol, tuple[int, int]]:
     return bounds
 
 
-def _spread(tops: Values, bounds: dict[sympy.Symbol, tuple[int, int]]) -> list[Values]:
+def _spread(tops: Values, bounds: dict[Symbol, tuple[int, int]]) -> list[Values]:
     """The last two differ by symbol, so that sizes which share a bucket are told apart."""
     ways: list[Callable[[int, int], int]] = [
         lambda top, _: top,

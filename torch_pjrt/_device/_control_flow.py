@@ -1,4 +1,4 @@
-"""Runs `cond`, `while_loop`, `scan` and `map` on the device, with no read and one copy of each body.
+"""Runs `cond`, `while_loop`, `scan` and `map` on the device, with no read.
 
 What the core refuses, such as a body that reads a value, runs as PyTorch's own loop on the host.
 """

@@ -5,6 +5,7 @@ length. What does not depend on the state, such as the weights' gradients, is on
 the loop.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -60,7 +61,7 @@ class _Direction(NamedTuple):
     def gradients(
         self, before: Sequence[Tensor], grad_outputs: Tensor, grad_last: Sequence[Tensor]
     ) -> list[Tensor | None]:
-        """For the loop's inputs and then its first state. `before` is the state before each step."""
+        """For the loop's inputs and then its first state. `before` has each step's old state."""
         count = len(before)
         hidden = functional.linear(before[0], self.weight, self.bias)
 
@@ -83,7 +84,7 @@ class _Direction(NamedTuple):
             return [x.detach() for x in (*old, gates, hidden, *extra)]
 
         rows = [x.flip(0) for x in self.rows(grad_outputs, self.gates, hidden, *before)]
-        results = _C.record_scan(grad_last, rows, step)
+        results = _scan(grad_last, rows, step)
         gates, hidden, *projected = (x.flip(0) for x in results[count:])
         return [
             gates,
@@ -108,13 +109,20 @@ def _scan_on_host(state: Sequence[Tensor], rows: Sequence[Tensor], step: Body) -
     return [*state, *map(torch.stack, zip(*outputs, strict=True))]
 
 
+def _scan(state: Sequence[Tensor], rows: Sequence[Tensor], step: Body) -> list[Tensor]:
+    # Anomaly detection and hooks that offload saved tensors both read values within a step.
+    with contextlib.suppress(NotImplementedError):
+        return _C.record_scan(state, rows, step)
+    return _scan_on_host(state, rows, step)
+
+
 class _Loop(torch.autograd.Function):
     """From the fields of a direction and its first state, to its outputs and its last state."""
 
     @staticmethod
     def forward(context: Any, cell: Cell, *inputs: Any) -> tuple[Tensor, ...]:
         direction, state = _Loop._parse(cell, inputs)
-        results = direction.run(_C.record_scan, state)
+        results = direction.run(_scan, state)
         context.cell, context.count = cell, len(inputs)
         # The outputs are the user's to overwrite.
         context.save_for_backward(*inputs, *(x.clone() for x in results[len(state) :]))
@@ -162,7 +170,7 @@ def _run_direction(
 ) -> Sequence[Tensor]:
     if is_reversed:
         gates, live = gates.flip(0), None if live is None else live.flip(0)
-    outputs, *last = _Loop.apply(cell, gates, live, *weights, *state)  # type: ignore[no-untyped-call]
+    outputs, *last = _Loop.apply(cell, gates, live, *weights, *state)
     return outputs.flip(0) if is_reversed else outputs, *last
 
 
@@ -220,7 +228,7 @@ def _suits(x: Tensor, first: Any, parameters: Sequence[Tensor]) -> bool:
 
 def _padded(cell: Cell, x: Tensor, first: Any, parameters: Any, *options: Any) -> Any:
     *options, is_batch_first = options  # type: ignore[assignment]
-    if not _suits(x, first, parameters) or x.dim() != 3 or x.size(is_batch_first + 0) == 1:
+    if not _suits(x, first, parameters) or x.dim() != 3 or x.size(1 if is_batch_first else 0) == 1:
         return NotImplemented
     output, *last = _layers(
         cell, x.transpose(0, 1) if is_batch_first else x, None, first, parameters, *options

@@ -3,18 +3,17 @@
 import contextlib
 import logging
 import os
-from collections.abc import Iterator
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from torch_pjrt._base import _C
 from torch_pjrt._device import (
     _adam,
     _control_flow,
-    _recurrent,
-    _sequences,
     _decompositions,
     _printing,
+    _recurrent,
+    _sequences,
 )
 from torch_pjrt._platform import discovery, job, joining
 from torch_pjrt._platform.settings import JournalSettings, read_settings

@@ -32,9 +32,13 @@ bool is_primitive(const Key& hashes, const Repeats& run) {
   return true;
 }
 
-// Names a loop by the op before it and by its first iteration.
+// Names a loop by the ops before it and by its first iteration. With fewer of those, the same few
+// ops in unrelated places would pass for one loop.
 uint64_t loop_key(std::span<const OpSummary> ops, const Repeats& run, uint64_t OpSummary::* field) {
-  uint64_t key = run.start > 0 ? ops[run.start - 1].name : 0;
+  constexpr int kContext = 8;
+  uint64_t key = 0;
+  for (int i = std::max(run.start - kContext, 0); i < run.start; ++i)
+    key = hash_combine(key, ops[i].name);
   for (const OpSummary& op : ops.subspan(run.start, run.period)) key = hash_combine(key, op.*field);
   return key;
 }

@@ -106,8 +106,11 @@ CellPtr Device::transfer(const void* data, const hlo::Type& type) const {
 
 void Device::download(const Cell& cell, void* destination, size_t bytes) {
   ++counters.host_reads;
-  wait_until_issued(cell.launch_number);
-  in_flight_.retire_through(cell.launch_number);
+  // A training loop learns of a failed peer where it reads its loss, which came before the
+  // gradients' collectives.
+  const uint64_t last = std::max<uint64_t>(cell.launch_number, last_collective_);
+  wait_until_issued(last);
+  in_flight_.retire_through(last);
   // Tensors return to their old values only once the failure has reached all that it will.
   if (unraised_.has_any() || cell.outcome->failure()) synchronize(OtherThreads::kNone);
   raise_if_failed(cell);
@@ -138,10 +141,12 @@ CellPtr Device::copy(const Cell& cell) const {
 
 void Device::launch(Launch launch) {
   ++counters.launches;
-  if (!launch.collectives.empty()) has_peers_ = true;
+  const bool has_collectives = !launch.collectives.empty();
+  if (has_collectives) has_peers_ = true;
   const std::vector<CellPtr> outputs = launch.outputs;
   last_launch_ = enqueue([this, launch = std::move(launch)]() mutable { issue(launch); });
   for (const CellPtr& output : outputs) output->launch_number = last_launch_;
+  if (has_collectives) last_collective_ = last_launch_.load();
 }
 
 void Device::release_unless_failed(CellPtr result, std::weak_ptr<Backup> backup) {

@@ -29,7 +29,8 @@ class Device final : public Launcher {
   CellPtr repack_on_host(const CellPtr& cell, const hlo::Type& from, const hlo::Type& to,
                          const Repack& repack) const override;
   CellPtr upload(const void* data, const hlo::Type& type) const;
-  // Waits for the launch that fills the cell and for those before it, and raises their errors.
+  // Waits for the launch that fills the cell, for the last collective and for all before those, and
+  // raises their errors.
   void download(const Cell& cell, void* destination, size_t bytes);
 
   // Waits until the cell can be copied to another chip, and raises if it has failed.
@@ -88,6 +89,7 @@ class Device final : public Launcher {
   std::atomic<uint64_t> submitted_;
   std::atomic<uint64_t> issued_;
   std::atomic<uint64_t> last_launch_;  // Marks after it are not work.
+  std::atomic<uint64_t> last_collective_;
   bool has_thread_ = false;
 
   // The launch thread alone uses these two.

@@ -160,3 +160,12 @@ def test_sparse_gradient_raises_clearly(layer):
     output = layer(5, 3, sparse=True).to("tpu")(torch.tensor([[1, 4]], device="tpu"))
     with pytest.raises(NotImplementedError, match="sparse=False"):
         output.sum().backward()
+
+
+@pytest.mark.parametrize("least", [-9, 0, 3.5])
+def test_the_positions_in_a_long_mask(least):
+    def positions(device):
+        mask = sample(263, 257).to(device) > least
+        return mask.nonzero(), torch.nonzero_static(mask, size=50)
+
+    assert_matches_cpu(positions)

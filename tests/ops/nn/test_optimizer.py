@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-from tests.support import assert_matches_cpu, counting, sample
+from tests.support import DEVICE, assert_close, assert_matches_cpu, counting, sample
 
 OPTIMIZERS = {
     "adamw": functools.partial(torch.optim.AdamW, amsgrad=True),
@@ -51,3 +51,20 @@ def test_the_learning_rate_may_be_a_tensor():
         return [parameter]
 
     assert_matches_cpu(run)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("kind", "betas"), [(torch.optim.AdamW, (0.9, 0.99)), (torch.optim.Adam, (0.3, 0.5))]
+)
+def test_adam_as_one_op_equals_its_eight(kind, betas, dtype):
+    def train(foreach):
+        weights = [sample(5, 7, seed=n).to(DEVICE, dtype) for n in range(2)]
+        optimizer = kind(weights, 0.1, betas, weight_decay=0.2, foreach=foreach)
+        for step in range(4):
+            for n, weight in enumerate(weights):
+                weight.grad = sample(5, 7, seed=step).to(weight) if step >= n else None
+            optimizer.step()
+        return [weights, list(optimizer.state.values())]
+
+    assert_close(train(foreach=True), train(foreach=False), rtol=1e-6, atol=1e-7)

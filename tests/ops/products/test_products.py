@@ -169,3 +169,29 @@ def test_a_float16_product_asks_for_no_more_passes_than_it_needs(setting, passes
     (product,) = re.findall(r"stablehlo\.dot_general.*", torch.tpu.programs()[-1].stablehlo())
     assert re.search(r": \(tensor<[\dx]+f16>", product)
     assert (6 if "HIGHEST" in product else 3 if "HIGH" in product else 1) == passes
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("rows", [1, 4])
+def test_a_few_rows_against_a_large_weight(rows, dtype):
+    def products(device):
+        x = sample(256, rows).to(device, dtype).T.requires_grad_()
+        weight = (sample(320, 256) / 16).to(device, dtype).requires_grad_()
+        y = F.linear(x * 2, weight).T
+        return y, y.T @ weight, *torch.autograd.grad(y, (x, weight), y)
+
+    tolerance = 1e-4 if dtype == torch.float32 else 5e-2
+    assert_matches_cpu(products, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("p", [0, 1, 2, 3, torch.inf])
+def test_distances_of_many_pairs_do_not_store_every_difference(p):
+    def distances(device):
+        x, y = (sample(2, n, 40, seed=n).to(device).requires_grad_() for n in (150, 200))
+        result = torch.cdist(x, y, p, "donot_use_mm_for_euclid_dist")
+        return result, *torch.autograd.grad(result.sum(), (x, y))
+
+    torch.tpu.reset_peak_memory_stats()
+    before = torch.tpu.memory_allocated()
+    assert_matches_cpu(distances, atol=1e-3)
+    assert torch.tpu.max_memory_allocated() - before < 2 * 150 * 200 * 40

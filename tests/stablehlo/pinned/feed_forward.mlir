@@ -36,21 +36,15 @@ func.func private @f0(%0: tensor<8x128xbf16>) -> (tensor<8x128xbf16>, tensor<8x1
   %30 = "stablehlo.select"(%29, %26, %22) : (tensor<8x1xi1>, tensor<8x1xf32>, tensor<8x1xf32>) -> (tensor<8x1xf32>)
   "func.return"(%25, %30) : (tensor<8x128xbf16>, tensor<8x1xf32>) -> ()
 }
-func.func private @f1(%0: tensor<256x128xbf16>) -> (tensor<128x256xbf16>) {
-  %1 = "stablehlo.reshape"(%0) : (tensor<256x128xbf16>) -> (tensor<32768xbf16>)
-  %2 = "stablehlo.constant"() {value = dense<0> : tensor<i32>} : () -> (tensor<i32>)
-  %3 = "stablehlo.transpose"(%0) {permutation = array<i64: 1, 0>} : (tensor<256x128xbf16>) -> (tensor<128x256xbf16>)
-  "func.return"(%3) : (tensor<128x256xbf16>) -> ()
-}
-func.func private @f2(%3: tensor<256xbf16>, %1: tensor<8x128xbf16>, %0: tensor<128x256xbf16>) -> (tensor<8x256xbf16>) {
-  %2 = "stablehlo.dot_general"(%1, %0) {dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = [], rhs_batching_dimensions = [], lhs_contracting_dimensions = [1], rhs_contracting_dimensions = [0]>, precision_config = [#stablehlo<precision DEFAULT>, #stablehlo<precision DEFAULT>]} : (tensor<8x128xbf16>, tensor<128x256xbf16>) -> (tensor<8x256xf32>)
+func.func private @f1(%3: tensor<256xbf16>, %1: tensor<8x128xbf16>, %0: tensor<256x128xbf16>) -> (tensor<8x256xbf16>) {
+  %2 = "stablehlo.dot_general"(%1, %0) {dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = [], rhs_batching_dimensions = [], lhs_contracting_dimensions = [1], rhs_contracting_dimensions = [1]>, precision_config = [#stablehlo<precision DEFAULT>, #stablehlo<precision DEFAULT>]} : (tensor<8x128xbf16>, tensor<256x128xbf16>) -> (tensor<8x256xf32>)
   %4 = "stablehlo.convert"(%3) : (tensor<256xbf16>) -> (tensor<256xf32>)
   %5 = "stablehlo.broadcast_in_dim"(%4) {broadcast_dimensions = array<i64: 1>} : (tensor<256xf32>) -> (tensor<8x256xf32>)
   %6 = "stablehlo.add"(%2, %5) : (tensor<8x256xf32>, tensor<8x256xf32>) -> (tensor<8x256xf32>)
   %7 = "stablehlo.convert"(%6) : (tensor<8x256xf32>) -> (tensor<8x256xbf16>)
   "func.return"(%7) : (tensor<8x256xbf16>) -> ()
 }
-func.func private @f3(%0: tensor<8x256xbf16>) -> (tensor<8x256xbf16>) {
+func.func private @f2(%0: tensor<8x256xbf16>) -> (tensor<8x256xbf16>) {
   %1 = "stablehlo.convert"(%0) : (tensor<8x256xbf16>) -> (tensor<8x256xf32>)
   %2 = "stablehlo.constant"() {value = dense<0x3f3504f3> : tensor<f32>} : () -> (tensor<f32>)
   %3 = "stablehlo.broadcast_in_dim"(%2) {broadcast_dimensions = array<i64>} : (tensor<f32>) -> (tensor<8x256xf32>)
@@ -78,11 +72,10 @@ func.func private @f3(%0: tensor<8x256xbf16>) -> (tensor<8x256xbf16>) {
   %25 = "stablehlo.convert"(%24) : (tensor<8x256xf32>) -> (tensor<8x256xbf16>)
   "func.return"(%25) : (tensor<8x256xbf16>) -> ()
 }
-func.func public @main(%2: tensor<8x128xbf16>, %5: tensor<256x128xbf16>, %7: tensor<256xbf16>) -> (tensor<8x256xbf16>) {
+func.func public @main(%2: tensor<8x128xbf16>, %5: tensor<256xbf16>, %6: tensor<256x128xbf16>) -> (tensor<8x256xbf16>) {
   %3, %4 = "func.call"(%2) {callee = @f0} : (tensor<8x128xbf16>) -> (tensor<8x128xbf16>, tensor<8x1xf32>)
-  %6 = "func.call"(%5) {callee = @f1} : (tensor<256x128xbf16>) -> (tensor<128x256xbf16>)
-  %8 = "func.call"(%7, %3, %6) {callee = @f2} : (tensor<256xbf16>, tensor<8x128xbf16>, tensor<128x256xbf16>) -> (tensor<8x256xbf16>)
-  %9 = "func.call"(%8) {callee = @f3} : (tensor<8x256xbf16>) -> (tensor<8x256xbf16>)
-  "func.return"(%9) : (tensor<8x256xbf16>) -> ()
+  %7 = "func.call"(%5, %3, %6) {callee = @f1} : (tensor<256xbf16>, tensor<8x128xbf16>, tensor<256x128xbf16>) -> (tensor<8x256xbf16>)
+  %8 = "func.call"(%7) {callee = @f2} : (tensor<8x256xbf16>) -> (tensor<8x256xbf16>)
+  "func.return"(%8) : (tensor<8x256xbf16>) -> ()
 }
 }
