@@ -4,10 +4,13 @@ python -m tests.conformance.settling [ENTRY ...]. With no names, it writes the l
 """
 
 import argparse
+import logging
 import multiprocessing
 import os
 import sys
 import warnings
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from .job import QUICK_XLA_FLAGS
 from .operators import OPS
 from .options import ROOT
+from .pool import JOBS_PER_WORKER
 
 # All are in one bucket. The third is the first to be padded, and the last two must compile nothing.
 SIZES = (37, 47, 43, 59, 53, 61)
@@ -26,7 +30,7 @@ TEXT = """\
 # Ops that compile for each size
 
 Most programs are [padded](device.md#sizes-that-vary) when their sizes vary. One that holds an op
-below compiles again whenever the named size is new.
+below compiles again whenever the named size is new. So does an FFT whose own length varies.
 
 `python -m tests.conformance.settling` writes this page. It takes one float32 sample of each of
 PyTorch's OpInfo entries, and runs it with gradients at {sizes}, first along its input's
@@ -86,6 +90,11 @@ def agree(actual: list[torch.Tensor], expected: list[torch.Tensor]) -> bool:
     return True
 
 
+def _is_too_large(x: Any, old: int) -> bool:
+    count = x.shape.count(old) if isinstance(x, torch.Tensor) else 0
+    return count > 2 or (count > 0 and x.numel() * (max(SIZES) / old) ** count > LARGEST_INPUT)
+
+
 def accepted_inputs(op: Any, dim: int) -> list[Any]:
     """The first sample that the CPU takes at every size, or nothing."""
     for sample in op.sample_inputs("cpu", torch.float32):
@@ -93,10 +102,8 @@ def accepted_inputs(op: Any, dim: int) -> list[Any]:
         first = next((x for x in tree_leaves(arguments) if isinstance(x, torch.Tensor)), None)
         if first is None or first.dim() == 0 or first.size(dim) < 2 or first.numel() == 0:
             continue
-        if (
-            first.numel() * (max(SIZES) / first.size(dim)) ** first.shape.count(first.size(dim))
-            > LARGEST_INPUT
-        ):
+        # A kernel that grew in three dimensions would take minutes to compile.
+        if any(_is_too_large(x, first.size(dim)) for x in tree_leaves(arguments)):
             continue
         for numbers_too in (False, True):
             inputs = [resized(arguments, first.size(dim), size, numbers_too) for size in SIZES]
@@ -123,7 +130,7 @@ def run(entry: str) -> Outcome:
         try:
             for each in inputs:
                 matches.append(agree(results(op, each, "tpu"), results(op, each, "cpu")))
-                counts.append(len(torch.tpu.programs()))
+                counts.append(torch.tpu.counters()["compiles"])
         except Exception as error:
             if len(counts) >= 2:  # The exact programs ran, so padding is the cause.
                 outcome.wrong.append(f"{name}: {error}")
@@ -135,6 +142,13 @@ def run(entry: str) -> Outcome:
         elif all(matches[:2]) and not any(matches[2:]):
             outcome.wrong.append(f"{name}: the padded results differ from the CPU's")
     return outcome
+
+
+def run_all(entries: list[str], workers: int) -> Iterator[Outcome]:
+    """A worker that dies ends the run. `multiprocessing.Pool` would wait for it for ever."""
+    for start in range(0, len(entries), JOBS_PER_WORKER):
+        with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
+            yield from pool.map(run, entries[start : start + JOBS_PER_WORKER])
 
 
 def write_page(outcomes: list[Outcome]) -> None:
@@ -170,14 +184,14 @@ def main() -> None:
     os.environ.update(XLA_FLAGS=QUICK_XLA_FLAGS, TORCH_PJRT_CACHE_SIZE="0")
     torch.set_num_threads(1)
     entries = options.entries or sorted(OPS)
-    # Each entry has a process of its own, so that none learns sizes from another.
-    with multiprocessing.get_context("fork").Pool(options.workers, maxtasksperchild=1) as pool:
-        outcomes = list(track(pool.imap_unordered(run, entries), total=len(entries)))
-    for outcome in sorted(outcomes):
+    logging.getLogger("torch_pjrt").setLevel(logging.ERROR)
+    outcomes = []
+    for outcome in track(run_all(entries, options.workers), total=len(entries)):
+        outcomes.append(outcome)
         for name in outcome.unsettled:
-            print(f"{outcome.entry} keeps compiling along its {name} dimension")
+            print(f"{outcome.entry} keeps compiling along its {name} dimension", flush=True)
         for message in outcome.wrong:
-            print(f"{outcome.entry} is wrong along its {message}")
+            print(f"{outcome.entry} is wrong along its {message}", flush=True)
     if not options.entries:
         write_page(outcomes)
     sys.exit(any(outcome.wrong for outcome in outcomes))

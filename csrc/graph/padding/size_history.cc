@@ -193,11 +193,14 @@ SizeHistory::Choice SizeHistory::padded_choice(const Fragments& sequence,
   for (size_t i = 0; i < sizes->size(); ++i) {
     if (variation.symbols()[i].role != hlo::Role::kSize) (*sizes)[i] = 0;
   }
+  const auto is_free = [&](const Dims& other) {
+    return is_affordable(leaves, variation, other, Buckets::kWide);
+  };
   const auto can_serve = [&](const Dims& other) {
-    const auto is_near = [](int64_t own, int64_t theirs) {
-      return own <= theirs && theirs <= 2 * own;
-    };
-    return std::ranges::equal(*sizes, other, is_near) && is_affordable(leaves, variation, other);
+    const auto is_near = [](int64_t own, int64_t theirs) { return theirs <= 2 * own; };
+    return std::ranges::equal(*sizes, other, std::less_equal()) &&
+           (is_free(other) || (std::ranges::equal(*sizes, other, is_near) &&
+                               is_affordable(leaves, variation, other)));
   };
   std::vector<Dims>& buckets = pattern->buckets;
   const bool is_new = std::ranges::count(buckets, *sizes) == 0;
@@ -210,7 +213,7 @@ SizeHistory::Choice SizeHistory::padded_choice(const Fragments& sequence,
           pattern,
           {},
           pattern->uses.count,
-          borrows};
+          borrows && !is_free(*sizes)};
 }
 
 std::shared_ptr<SizeHistory::Pattern> SizeHistory::infer_pattern(const SkeletonHistory& known,

@@ -1,6 +1,7 @@
 #include "graph/programs/launch_builder.h"
 
 #include <algorithm>
+#include <functional>
 #include <utility>
 
 #include "graph/nodes/history.h"
@@ -135,21 +136,20 @@ void LaunchBuilder::note_forced_copies(std::span<const Node> nodes, const Progra
 // padded.
 runtime::CellPtr LaunchBuilder::input_buffer(Value& value, const hlo::Type& logical,
                                              const hlo::Type& wanted) {
+  // A batch of a new length must compile nothing, and nor should a small value that passes between
+  // an exact program and a padded one. So the host changes their padding.
+  const bool is_small = value.bytes <= kLaunchBytes;
   if (wanted == logical && value.padding) {
-    value.cell = change_padding(value.cell, std::exchange(value.padding, nullptr)->padded, logical);
+    const PaddingPtr padding = std::exchange(value.padding, nullptr);
+    value.cell = is_small ? launcher_.repack_on_host(value.cell, padding->padded, logical,
+                                                     std::bind_front(&Padding::remove, padding))
+                          : change_padding(value.cell, padding->padded, logical);
   }
   if (wanted == logical || value.padding) return value.cell;
-  if (!value.is_upload) return change_padding(value.cell, logical, wanted);
-  // A batch of a new length must compile nothing, so the host pads it.
-  try {
-    return launcher_.repack_on_host(value.cell, logical, wanted,
-                                    [&](const std::byte* from, std::byte* to) {
-                                      Padding::between(logical, wanted)->add(from, to);
-                                    });
-  } catch (const std::exception&) {
-    // A flush cannot stop halfway, so the results raise it.
-    return runtime::Cell::failed(std::current_exception());
-  }
+  if (!value.is_upload && !is_small) return change_padding(value.cell, logical, wanted);
+  return launcher_.repack_on_host(
+      value.cell, logical, wanted,
+      std::bind_front(&Padding::add, Padding::between(logical, wanted)));
 }
 
 runtime::CellPtr LaunchBuilder::change_padding(runtime::CellPtr cell, const hlo::Type& from,

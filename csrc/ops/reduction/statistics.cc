@@ -59,8 +59,8 @@ Results trace(const Call& c) {
   expect_rank(c[0], 2, 2);
   const DType dtype = total_dtype(c[0].dtype());
   const int64_t size = std::ranges::min(c[0].dims());
-  const Value square = flatten(slice(math(c[0], dtype), {0, 0}, {size, size}));
-  return convert(reduce_sum(slice_dim(square, 0, 0, size * size, size + 1), {0}), dtype);
+  const Value places = iota(position_dtype(size), size);
+  return convert(reduce_sum(gather(math(c[0], dtype), {0, 1}, {places, places}), {0}), dtype);
 }
 
 // The dimensions of a reduction that has no identity.

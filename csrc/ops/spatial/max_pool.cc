@@ -75,9 +75,11 @@ std::optional<Values> maximum_then_index(const Value& x, const Window& w) {
   Value index = constant(-1, here.dtype());
   const Values values = window_elements(x, w, lowest(x.dtype()));
   const Values places = window_elements(here, w, index);
-  for (size_t i = 0; i < values.size(); ++i) {
-    index = select(is_nan(values[i]) | (eq(values[i], best) & (index < 0)), places[i], index);
+  // Each step reads the last once. Reading it twice can double the compile time with each step.
+  for (size_t i = values.size(); i-- > 0;) {
+    index = select(eq(values[i], best) & (places[i] >= 0), places[i], index);
   }
+  for (size_t i = 0; i < values.size(); ++i) index = select(is_nan(values[i]), places[i], index);
   return Values{best, index};
 }
 

@@ -81,11 +81,23 @@ CellPtr Device::upload(const void* data, const hlo::Type& type) const {
 }
 
 CellPtr Device::repack_on_host(const CellPtr& cell, const hlo::Type& from, const hlo::Type& to,
-                               const Repack& repack) const {
-  std::vector<std::byte> before(from.bytes()), after(to.bytes());
-  cell->buffer.download(before.data(), before.size());
-  repack(before.data(), after.data());
-  return upload(after.data(), to);
+                               const Repack& repack) {
+  auto result = std::make_shared<Cell>();
+  result->launch_number =
+      enqueue([this, cell, from, to, repack, result, number = cell->launch_number] {
+        in_flight_.retire_through(number);
+        if (const FailurePtr failure = cell->outcome->failure())
+          return result->outcome->fail(failure);
+        try {
+          std::vector<std::byte> before(from.bytes()), after(to.bytes());
+          cell->buffer.download(before.data(), before.size());
+          repack(before.data(), after.data());
+          result->buffer = std::move(upload(after.data(), to)->buffer);
+        } catch (...) {
+          result->outcome->fail(unraised_.add(std::current_exception()));
+        }
+      });
+  return result;
 }
 
 // Any other error stays as it is.

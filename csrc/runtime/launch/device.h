@@ -27,7 +27,7 @@ class Device final : public Launcher {
     return upload(data(), type);
   }
   CellPtr repack_on_host(const CellPtr& cell, const hlo::Type& from, const hlo::Type& to,
-                         const Repack& repack) const override;
+                         const Repack& repack) override;
   CellPtr upload(const void* data, const hlo::Type& type) const;
   // Waits for the launch that fills the cell, for the last collective and for all before those, and
   // raises their errors.

@@ -71,9 +71,10 @@ class Launcher {
   // `data` is called only if the launcher needs the bytes, and they may be reused once this
   // returns.
   virtual CellPtr upload(const hlo::Type& type, const HostData& data) const = 0;
-  // Downloads an uploaded buffer, changes it, and uploads the result. That compiles nothing.
+  // Once the cell is filled, downloads it, changes it and uploads the result. That compiles
+  // nothing.
   virtual CellPtr repack_on_host(const CellPtr& cell, const hlo::Type& from, const hlo::Type& to,
-                                 const Repack& repack) const = 0;
+                                 const Repack& repack) = 0;
   virtual MemoryMeter& memory() = 0;
   // The size of the largest storage, if there is a known limit.
   virtual std::optional<int64_t> memory_limit() const = 0;

@@ -23,7 +23,7 @@ class NullLauncher final : public Launcher {
     return device_.upload(type, data);
   }
   CellPtr repack_on_host(const CellPtr& cell, const hlo::Type& /*from*/, const hlo::Type& /*to*/,
-                         const Repack& /*repack*/) const override {
+                         const Repack& /*repack*/) override {
     return cell;
   }
   MemoryMeter& memory() override { return device_.memory(); }
