@@ -83,8 +83,9 @@ add_layer(pjrt pjrt/*.cc)
 add_layer(core stablehlo/*.cc runtime/*.cc graph/*.cc cost/*.cc ops/core/*.cc)
 precompile(core ${standard_headers} future)
 # A lowering runs once for each signature, so optimising it would only lengthen the build.
-add_layer(lowerings ops/indexing/*.cc ops/linalg/*.cc ops/nn/*.cc ops/pointwise/*.cc
-          ops/products/*.cc ops/random/*.cc ops/reduction/*.cc ops/spatial/*.cc ops/special/*.cc)
+add_layer(lowerings ops/attention/*.cc ops/indexing/*.cc ops/linalg/*.cc ops/nn/*.cc
+          ops/pointwise/*.cc ops/products/*.cc ops/random/*.cc ops/reduction/*.cc ops/spatial/*.cc
+          ops/special/*.cc)
 target_compile_options(lowerings PRIVATE -O0)
 precompile(lowerings ${standard_headers} ops/core/lowering.h)
 add_layer(backend backend/*.cc)

@@ -47,10 +47,9 @@ def register() -> None:
         raise RuntimeError(f"PyTorch has room for one added device, and {taken_by!r} has taken it")
 
     build.check_torch(torch.__version__)
-    from torch_pjrt import _adapters, _compile, _device
+    from torch_pjrt import _adapters, _compile, _device, _kernels
     from torch_pjrt._base import _C
     from torch_pjrt._device import _autocast, _graphs, _profiling, _state
-    from torch_pjrt._kernels import flash_attention
 
     if not discovery.count_chips():
         # Else libtpu, whoever loads it, keeps calling the cloud metadata address.
@@ -62,15 +61,16 @@ def register() -> None:
     # Python handles signals on its main thread alone, so a backward pass on autograd's thread for
     # the device could not be interrupted. That thread gains nothing, since ops are only recorded.
     torch.autograd.set_multithreading_enabled(False)
-    _state.before_opening.append(flash_attention.install)
+    _state.before_opening.append(_kernels.offer_pallas_kernels)
     _autocast.install()
     _compile.install()
     _graphs.install()
     _profiling.install()
     if torch.distributed.is_available():
-        from torch_pjrt._distributed import group
+        from torch_pjrt._distributed import group, ring_attention
 
         group.install()
+        ring_attention.install()
     _adapters.install()
     atexit.register(_shut_down)
 

@@ -50,6 +50,8 @@ class Recorder {
   std::span<const Node> seal(size_t first, const Sealing& sealing);
   // The sealed fragments of one graph at several sizes of a bucket. See SizeHistory::declare.
   void declare_bucket(const std::vector<Fragments>& samples) { launches_.declare_bucket(samples); }
+  // For an engine that pads to buckets of its own: from now on, no size is guessed to vary.
+  void use_exact_sizes() { launches_.use_exact_sizes(); }
   // Starts the work up to the last sealed node, since nothing that follows can join its program.
   void start_sealed();
   // Starts all pending work.

@@ -7,6 +7,7 @@
 #include "backend/device/errors.h"
 #include "backend/tracing/capture.h"
 #include "backend/tracing/control_flow.h"
+#include "backend/tracing/flex_attention.h"
 #include "backend/tracing/stride_probe.h"
 #include "base/lru_cache.h"
 #include "python/bindings.h"
@@ -28,6 +29,12 @@ void declare_bucket(c10::DeviceIndex device, const std::vector<Sample>& samples)
   backend::Queue& queue = backend::queue_of(device);
   const std::scoped_lock lock(queue.mutex);
   queue.recorder.declare_bucket(programs);
+}
+
+void use_exact_sizes(c10::DeviceIndex device) {
+  backend::Queue& queue = backend::queue_of(device);
+  const std::scoped_lock lock(queue.mutex);
+  queue.recorder.use_exact_sizes();
 }
 
 // Its methods run under Python's lock, which is what guards `captures_`.
@@ -150,11 +157,13 @@ void bind_graphs(py::module_& module) {
     return graph::skeleton_of(graph::leaves_of(sample.programs));
   });
   module.def("declare_bucket", declare_bucket, Unlocked());
+  module.def("use_exact_sizes", use_exact_sizes, Unlocked());
   module.def("bucket_of", [](int64_t size) { return graph::bucket_of(size); });
   module.def("is_capturing", [] { return backend::is_thread_capturing; });
   module.def("record_cond", translating_errors(backend::record_cond));
   module.def("record_while_loop", translating_errors(backend::record_while_loop));
   module.def("record_scan", translating_errors(backend::record_scan));
+  module.def("record_flex_attention", translating_errors(backend::record_flex_attention));
   module.def("probe_strides", [](const py::function& run) {
     return backend::guarded([&] {
       const backend::StrideProbe probe;

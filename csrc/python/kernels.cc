@@ -66,8 +66,8 @@ void bind_kernels(py::module_& module) {
   module.def("register_kernel", [](const std::string& name, py::function provider) {
     backend::register_kernel(name, provider_from(std::move(provider)));
   });
-  module.def("set_attention_provider", [](py::function provider) {
-    ops::attention_provider() = provider_from(std::move(provider));
+  module.def("set_kernel_provider", [](const std::string& name, py::function provider) {
+    ops::kernel_provider(name) = provider_from(std::move(provider));
   });
 }
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2
 from torch._higher_order_ops.flex_attention import flex_attention, flex_attention_backward
 from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 from torch.fx import GraphModule, Node
@@ -163,6 +164,8 @@ def _is_update(node: Node) -> bool:
 def _repeats(node: Node) -> bool:
     """Whether the call records the same work whenever its inputs have the same layouts."""
     op = node.target
+    if op is auto_functionalized_v2:  # A custom op that writes to its arguments.
+        op = node.args[0]
     if not isinstance(op, torch._ops.OpOverload):
         # Arithmetic on sizes does, and ops whose bodies are graphs too. Whatever saves the random
         # state does not.
@@ -174,4 +177,4 @@ def _repeats(node: Node) -> bool:
     if torch.Tag.nondeterministic_seeded in op.tags:
         first = torch.utils._pytree.tree_leaves(value)[0]
         return isinstance(first, torch.Tensor) and first.device.type == "tpu"
-    return op.namespace in ("aten", "prims") or op.name() in kernel_names.defined
+    return op.namespace in ("aten", "prims", "torch_pjrt") or op.name() in kernel_names.defined

@@ -37,6 +37,7 @@ from torch_pjrt._device._memory import (
     reset_accumulated_memory_stats,
     reset_peak_memory_stats,
 )
+from torch_pjrt._device._paged_attention import paged_attention
 from torch_pjrt._device._random import (
     get_rng_state,
     get_rng_state_all,
@@ -98,6 +99,7 @@ __all__ = [
     "memory_reserved",
     "memory_stats",
     "memory_summary",
+    "paged_attention",
     "programs",
     "reset_accumulated_memory_stats",
     "reset_peak_memory_stats",

@@ -38,7 +38,7 @@ class _Body:
         return pytree.tree_unflatten(leaves, self.tree)
 
 
-def _expect(is_supported: bool) -> None:
+def expect(is_supported: bool) -> None:
     if not is_supported:
         raise NotImplementedError
 
@@ -48,12 +48,12 @@ def _are_tensors(*values: Any) -> bool:
 
 
 def _cond(predicate: Any, if_true: Function, if_false: Function, operands: Sequence[Any]) -> Any:
-    _expect(_are_tensors(predicate) and predicate.device.type == "tpu" and predicate.numel() == 1)
+    expect(_are_tensors(predicate) and predicate.device.type == "tpu" and predicate.numel() == 1)
     first, second = _Body(if_true, operands), _Body(if_false, operands)
 
     def checked_second(arguments: list[Tensor]) -> list[Tensor]:
         tensors = second(arguments)
-        _expect(first.fixed == second.fixed)
+        expect(first.fixed == second.fixed)
         return tensors
 
     return first.results(_C.record_cond(predicate.reshape(()).bool(), first, checked_second))
@@ -62,12 +62,12 @@ def _cond(predicate: Any, if_true: Function, if_false: Function, operands: Seque
 def _while_loop(
     condition: Function, body: Function, state: Sequence[Any], others: Sequence[Any], **options: Any
 ) -> Any:
-    _expect(_are_tensors(*state) and not any(options.values()))
+    expect(_are_tensors(*state) and not any(options.values()))
     return tuple(_C.record_while_loop(state, _Body(condition, others), _Body(body, others)))
 
 
 def _scan(body: Function, state: Sequence[Any], rows: Sequence[Any], others: Sequence[Any]) -> Any:
-    _expect(_are_tensors(*state, *rows))
+    expect(_are_tensors(*state, *rows))
     step = _Body(body, others)
     return step.results(_C.record_scan(state, rows, step))
 
@@ -92,9 +92,14 @@ def _on_device_or_host(on_device: Function, on_host: Function, *args: Any, **kwa
     return on_host(*args, **kwargs)
 
 
+def run_on_device(op: Any, function: Function) -> None:
+    """Where `function` raises NotImplementedError, the op runs as PyTorch wrote it."""
+    keys = torch._C.DispatchKey
+    on_host = op.py_kernels[keys.CompositeExplicitAutograd]
+    op.py_impl(keys.PrivateUse1)(functools.partial(_on_device_or_host, function, on_host))
+
+
 @functools.cache
 def register() -> None:
-    keys = torch._C.DispatchKey
-    for op, on_device in OPERATORS.items():
-        on_host = op.py_kernels[keys.CompositeExplicitAutograd]
-        op.py_impl(keys.PrivateUse1)(functools.partial(_on_device_or_host, on_device, on_host))
+    for op, function in OPERATORS.items():
+        run_on_device(op, function)

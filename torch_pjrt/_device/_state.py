@@ -10,6 +10,8 @@ from torch_pjrt._base import _C
 from torch_pjrt._device import (
     _adam,
     _control_flow,
+    _flex_attention,
+    _paged_attention,
     _decompositions,
     _printing,
     _recurrent,
@@ -49,6 +51,8 @@ def init() -> None:
         _decompositions.register()
         _adam.install()
         _control_flow.register()
+        _flex_attention.register()
+        _paged_attention.register()
         _recurrent.register()
         _sequences.register()
         _printing.install()

@@ -11,7 +11,7 @@ from torch.utils import _pytree
 
 from torch_pjrt._base import _C
 from torch_pjrt._export import layout, trees
-from torch_pjrt._kernels import flash_attention
+from torch_pjrt._kernels import pallas
 
 aten = torch.ops.aten
 _MUTATIONS = ("BUFFER_MUTATION", "PARAMETER_MUTATION", "USER_INPUT_MUTATION")
@@ -89,7 +89,7 @@ class _Recording:
     def record(self, family: str) -> dict[str, Any]:
         real = [*self._examples, *self.weights.values()]
         blanks = [torch.empty(x.shape, dtype=x.dtype, device="tpu") for x in real]
-        with torch.no_grad(), torch.autocast("tpu", enabled=False), flash_attention.disabled():
+        with torch.no_grad(), torch.autocast("tpu", enabled=False), pallas.disabled():
             return _C.record_module(family, blanks, lambda: self._run(blanks))
 
     def _run(self, blanks: list[torch.Tensor]) -> list[torch.Tensor]:

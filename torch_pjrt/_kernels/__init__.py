@@ -6,6 +6,15 @@ from typing import Any
 Backward = Callable[..., Any]
 
 
+def offer_pallas_kernels() -> None:
+    from torch_pjrt._base import _C, environment
+    from torch_pjrt._kernels import flash_attention, paged_attention
+
+    if environment.flag("TORCH_PJRT_PALLAS_ATTENTION", default=True):
+        _C.set_kernel_provider("attention", flash_attention.provide)
+        _C.set_kernel_provider("paged_attention", paged_attention.provide)
+
+
 def stablehlo_op(
     name: str,
     module: str | Callable[..., str],
@@ -17,7 +26,8 @@ def stablehlo_op(
 
     `module` is the text, or a function that writes it from the op's arguments, with meta tensors
     for the tensors. `backward` gets the gradient of each result and then the op's arguments, and
-    returns a gradient or None for each argument. docs/guides/kernels.md has examples.
+    returns a gradient or None for each argument. After its results, `@main` gives the new value
+    of each argument that the schema marks as written. docs/guides/kernels.md has examples.
     """
     from torch_pjrt._kernels import definition, text
 

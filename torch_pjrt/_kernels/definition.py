@@ -56,8 +56,12 @@ def parse(name: str, schema: str) -> torch.FunctionSchema:
     if not re.fullmatch(r"\w+::\w+", name):
         raise ValueError(f'a kernel needs a name like "library::op", got {name!r}')
     parsed = torch._C.parse_schema(name + schema)
-    if parsed.is_mutable or {str(result.type) for result in parsed.returns} != {"Tensor"}:
-        raise ValueError(f"{name}: a kernel returns tensors and changes none, got {schema!r}")
+    if any(str(result.type) != "Tensor" or result.alias_info for result in parsed.returns):
+        raise ValueError(f"{name}: a kernel returns only new tensors, got {schema!r}")
+    if not parsed.returns and not parsed.is_mutable:
+        raise ValueError(f"{name}: a kernel returns or writes a tensor, got {schema!r}")
+    if any(a.alias_info and (not a.is_write or str(a.type) != "Tensor") for a in parsed.arguments):
+        raise ValueError(f"{name}: a written argument is marked as Tensor(a!), got {schema!r}")
     if any(a.kwarg_only or re.match(r"List.*Tensor", str(a.type)) for a in parsed.arguments):
         raise ValueError(
             f"{name}: a kernel takes no keyword-only argument or tensor list, got {schema!r}"
@@ -73,6 +77,10 @@ def parse(name: str, schema: str) -> torch.FunctionSchema:
 
 def define(name: str, schema: str, write: Writer, backward: Callable[..., Any] | None) -> Any:
     parsed = parse(name, schema)
+    count = len(parsed.returns)
+    written = [i for i, argument in enumerate(parsed.arguments) if argument.is_write]
+    if written and backward:
+        raise ValueError(f"{name}: a kernel that writes to its arguments takes no backward")
 
     def provide(for_tpu: bool, arguments: list[Any]) -> _C.Module:
         with torch.utils._python_dispatch._disable_current_modes():
@@ -80,18 +88,25 @@ def define(name: str, schema: str, write: Writer, backward: Callable[..., Any] |
         given = [str(argument) for argument in arguments if isinstance(argument, _C.Type)]
         if given != (taken := list(map(str, text.parameters))):
             raise ValueError(f"{name}: @main takes ({', '.join(taken)}), got ({', '.join(given)})")
-        if len(text.results) != len(parsed.returns):
+        if len(text.results) != count + len(written):
             raise ValueError(
                 f"{name}: @main gives {len(text.results)} results, but the schema is {schema!r}"
             )
+        for place, result in zip(written, text.results[count:], strict=True):
+            if str(result) != str(arguments[place]):
+                raise ValueError(
+                    f"{name}: {parsed.arguments[place].name} is a {arguments[place]}, but @main "
+                    f"gives a {result} as its new value"
+                )
         return text.module()
 
     def fake(*given: Any) -> Any:
         arguments = [*given, *(a.default_value for a in parsed.arguments[len(given) :])]
         module = provide(False, [_specification(argument) for argument in arguments])
         like = next(x for x in arguments if isinstance(x, torch.Tensor))
-        results = [like.new_empty(r.dims, dtype=getattr(torch, r.dtype)) for r in module.results]
-        return results[0] if len(results) == 1 else tuple(results)
+        types = module.results[:count]
+        results = [like.new_empty(r.dims, dtype=getattr(torch, r.dtype)) for r in types]
+        return results[0] if count == 1 else tuple(results) or None
 
     namespace, op = name.split("::")
     library = torch.library.Library(namespace, "FRAGMENT")
@@ -100,9 +115,10 @@ def define(name: str, schema: str, write: Writer, backward: Callable[..., Any] |
     names.defined.add(name)
     _C.register_kernel(name, provide)
     torch.library.register_fake(name, fake, lib=library)
-    torch.library.register_autograd(
-        name, _gradient(name, backward), setup_context=_save, lib=library
-    )
+    if not written:
+        torch.library.register_autograd(
+            name, _gradient(name, backward), setup_context=_save, lib=library
+        )
     return getattr(getattr(torch.ops, namespace), op)
 
 

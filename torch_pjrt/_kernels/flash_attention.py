@@ -1,39 +1,15 @@
 """JAX's Pallas flash attention, for a TPU, where JAX is installed and the shapes suit."""
 
-import contextlib
-import functools
-import importlib.util
-import logging
 import math
-import threading
-from collections.abc import Iterator
 from typing import Any
 
-from torch_pjrt._base import _C, environment
-
-log = logging.getLogger("torch_pjrt")
+from torch_pjrt._base import _C
+from torch_pjrt._kernels import pallas
 
 _LANES = 128
 _BLOCK = 512
 # Below this, the scores are small and XLA fuses the plain formula with its neighbours.
 _SHORTEST = 1024
-
-_thread = threading.local()
-
-
-def install() -> None:
-    if environment.flag("TORCH_PJRT_PALLAS_ATTENTION", default=True):
-        _C.set_attention_provider(_provide)
-
-
-@contextlib.contextmanager
-def disabled() -> Iterator[None]:
-    """For programs that are kept: a Mosaic kernel is tied to libtpu's version."""
-    _thread.is_disabled = True
-    try:
-        yield
-    finally:
-        _thread.is_disabled = False
 
 
 def _suits(query: _C.Type, key: _C.Type, value: _C.Type) -> bool:
@@ -46,32 +22,13 @@ def _suits(query: _C.Type, key: _C.Type, value: _C.Type) -> bool:
     )
 
 
-def _provide(for_tpu: bool, arguments: list[Any]) -> _C.Module | None:
-    is_causal, *types = arguments
-    if getattr(_thread, "is_disabled", False) or not _suits(*types[:3]) or not _is_usable():
-        return None
-    from torch_pjrt._kernels import definition, from_jax, text
-
-    function = forward if len(types) == 3 else backward
-    tensors = [definition.meta_tensor(x) for x in types]
-    return text.Text(from_jax.write(function, for_tpu, [is_causal, *tensors])).module()
-
-
-@functools.cache
-def _is_usable() -> bool:
-    if importlib.util.find_spec("jax") is None:
-        return False
-    try:
-        from jax.experimental.pallas.ops.tpu.flash_attention import (  # noqa: F401
-            _flash_attention_bwd,
-            _flash_attention_fwd,
-        )
-
-        from torch_pjrt._kernels import from_jax  # noqa: F401
-    except ImportError as error:
-        log.warning("torch-pjrt: this JAX's flash attention cannot be used: %s", error)
-        return False
-    return True
+def provide(for_tpu: bool, arguments: list[Any]) -> _C.Module | None:
+    types = arguments[1:]
+    if _suits(*types[:3]) and pallas.has(
+        "flash_attention", "_flash_attention_fwd", "_flash_attention_bwd"
+    ):
+        return pallas.module_of(forward if len(types) == 3 else backward, for_tpu, arguments)
+    return None
 
 
 def _prepare(is_causal: bool, query: Any, key: Any, value: Any) -> tuple[Any, Any, Any, Any]:

@@ -1,11 +1,13 @@
 """JAX functions as StableHLO. JAX only traces here; it runs nothing and opens no chip."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from torch_pjrt._base import environment
+from torch_pjrt._device import _devices, _state
 from torch_pjrt._kernels import definition
 from torch_pjrt._platform import discovery
 
@@ -27,6 +29,14 @@ def _keep_jax_off_the_chips() -> None:
 _keep_jax_off_the_chips()
 
 
+def _for_chip() -> Any:
+    """Pallas asks which chip it lowers for. Where none is at hand, it is told a v6e."""
+    is_real = _state.platform_name() == "tpu"
+    kind = _devices.get_device_name() if is_real else "TPU v6 lite"
+    chip = jax.sharding.AbstractDevice(kind, num_cores=1, platform="tpu")
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=chip))
+
+
 def write(function: Callable[..., Any], for_tpu: bool, arguments: list[Any]) -> str:
     """Pallas kernels become Mosaic for a TPU, and plain StableHLO, by interpreting, elsewhere."""
     tensors = [x for x in arguments if isinstance(x, torch.Tensor)]
@@ -38,7 +48,7 @@ def write(function: Callable[..., Any], for_tpu: bool, arguments: list[Any]) -> 
     is_wide = any(x.dtype.to_real().itemsize == 8 for x in tensors)
     before = _interpret.swap_local(None if for_tpu else True)
     try:
-        with jax.enable_x64(is_wide):
+        with jax.enable_x64(is_wide), _for_chip() if for_tpu else contextlib.nullcontext():
             types = [
                 jax.ShapeDtypeStruct(x.shape, jax.numpy.dtype(str(x.dtype).removeprefix("torch.")))
                 for x in tensors
@@ -56,6 +66,8 @@ def define(
         return lambda for_tpu, arguments: write(target, for_tpu, arguments)
 
     parsed = definition.parse(name, schema)
+    if parsed.is_mutable:
+        return definition.define(name, schema, writer(function), backward)
     count = len(parsed.returns)
     places = [i for i, a in enumerate(parsed.arguments) if str(a.type) == "Tensor"]
 

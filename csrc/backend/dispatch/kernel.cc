@@ -74,7 +74,8 @@ Kernel::Kernel(const c10::FunctionSchema& schema, ops::Lowering lowering, bool p
       returns_list_(return_count_ == 1 &&
                     schema.returns()[0].type()->kind() == c10::TypeKind::ListType),
       in_place_(name_.ends_with('_') && !parameters_.empty() &&
-                schema.is_mutable({c10::SchemaArgType::input, 0})),
+                schema.is_mutable({c10::SchemaArgType::input, 0}) &&
+                (return_count_ == 0 || schema.returns()[0].alias_info() != nullptr)),
       per_tensor_(per_tensor),
       dtype_from_out_(first_out_ + 1 == parameters_.size() &&
                       std::ranges::none_of(parameters_, [](const Parameter& parameter) {

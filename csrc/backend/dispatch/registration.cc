@@ -2,6 +2,7 @@
 // would take precedence over a fallback, and `add` would arrive as `empty` and `add.out`.
 #include "backend/dispatch/registration.h"
 
+#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/library.h>
 
 #include "backend/dispatch/kernel.h"
@@ -72,10 +73,19 @@ ops::Declared declaration_of(const c10::Argument& argument) {
 }
 
 // Never destroyed, since a kernel's address keys its signatures.
-torch::Library& new_library(const std::string& space) {
+torch::Library& new_library(const std::string& space,
+                            c10::DispatchKey key = c10::DispatchKey::PrivateUse1) {
   static auto& libraries = *new std::deque<torch::Library>;
-  return libraries.emplace_back(torch::Library::IMPL, space, c10::DispatchKey::PrivateUse1,
-                                __FILE__, __LINE__);
+  return libraries.emplace_back(torch::Library::IMPL, space, key, __FILE__, __LINE__);
+}
+
+// Autograd then sees the op's writes, and a backward pass through it raises.
+void declare_no_gradient(const std::string& name) {
+  const std::string space = name.substr(0, name.find(':'));
+  new_library(space, c10::DispatchKey::Autograd)
+      .impl(name.c_str(), torch::autograd::autogradNotImplementedFallback());
+  new_library(space, c10::DispatchKey::ADInplaceOrView)
+      .impl(name.c_str(), torch::autograd::autogradNotImplementedInplaceOrViewFallback());
 }
 
 void register_lowerings_in(const std::string& space) {
@@ -102,10 +112,16 @@ TORCH_LIBRARY_FRAGMENT(torch_pjrt, m) {
       "_adam_step_(Tensor(a!)[] self, Tensor[] grads, Tensor(b!)[] exp_avgs, "
       "Tensor(c!)[] exp_avg_sqs, Scalar[] step_sizes, Scalar[] corrections, float beta1, "
       "float beta2, float eps, float weight_decay, float shrink) -> ()");
+  m.def(
+      "paged_attention(Tensor query, Tensor? key, Tensor? value, Tensor(a!) cache, "
+      "Tensor page_table, Tensor lengths, Tensor query_starts, float? scale, int? window, "
+      "float? soft_cap, float key_scale, float value_scale, Tensor? alibi_slopes, Tensor? sinks) "
+      "-> Tensor");
 }
 
 void register_lowerings() {
   for (const char* space : {"aten", "torch_pjrt"}) register_lowerings_in(space);
+  declare_no_gradient("torch_pjrt::paged_attention");
 }
 
 void register_kernel(const std::string& name, ops::Provider provider) {
@@ -113,7 +129,9 @@ void register_kernel(const std::string& name, ops::Provider provider) {
   std::vector<ops::Declared> declared;
   for (const c10::Argument& argument : op.schema().arguments()) {
     declared.push_back(declaration_of(argument));
+    declared.back().is_written = argument.alias_info() != nullptr;
   }
+  if (op.schema().is_mutable()) declare_no_gradient(name);
   new_library(name.substr(0, name.find(':')))
       .impl(name.c_str(),
             torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(

@@ -3,8 +3,9 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
 
+#include <deque>
+
 #include "backend/device/dtypes.h"
-#include "graph/subgraphs/control_flow.h"
 #include "runtime/limits.h"
 #include "stablehlo/passes/neuron.h"
 
@@ -163,6 +164,14 @@ Tensors empty_tensors_like(const Tensors& examples) {
   return tensors;
 }
 
+Tensors empty_tensors(const std::vector<hlo::Type>& types, c10::Device device) {
+  Tensors tensors;
+  for (const hlo::Type& type : types) {
+    tensors.push_back(at::empty(type.dims, at::device(device).dtype(to_torch(type.dtype))));
+  }
+  return tensors;
+}
+
 void expect_state(const graph::Body& body, size_t count) {
   expect_supported(
       body.results.size() >= count &&
@@ -216,6 +225,28 @@ Tensors record_scan(const Tensors& state, const Tensors& rows, const BodyFunctio
   }
   return record_flow({ControlFlow::kScan, {}, state.size(), length}, {&step}, inputs,
                      std::move(results));
+}
+
+Tensors record_loop(ControlFlow::Loop loop, const Tensors& inputs,
+                    const std::vector<LoopBody>& bodies) {
+  const c10::Device device = inputs[0].device();
+  std::deque<TracedBody> traced;
+  std::vector<const TracedBody*> all;
+  for (const LoopBody& each : bodies) {
+    all.push_back(
+        &traced.emplace_back(device, empty_tensors(each.arguments, device), each.function));
+    expect_supported(traced.back().body.results == each.results,
+                     "have a body whose results are not of the sizes and dtypes that its op needs");
+  }
+  Tensors results = empty_tensors(loop.results, device);
+  return record_flow({.kind = ControlFlow::kLoop, .bodies = {}, .loop = std::move(loop)}, all,
+                     inputs, std::move(results));
+}
+
+std::vector<hlo::Type> checked_types(const Tensors& tensors, c10::Device device) {
+  std::vector<hlo::Type> types;
+  for (const at::Tensor& tensor : tensors) types.push_back(checked_type(tensor, device));
+  return types;
 }
 
 }  // namespace torch_pjrt::backend

@@ -30,6 +30,7 @@ class LaunchBuilder {
   // Empties the nodes. Those before them must have been emptied, and those after must not.
   void launch(std::span<Node> nodes, uint64_t flush_number, runtime::Phase::Kind phase);
   void declare_bucket(const std::vector<Fragments>& samples) { history_.declare(samples); }
+  void use_exact_sizes() { pads_ = false; }
   ProgramCache& cache() { return cache_; }
 
  private:
@@ -41,7 +42,7 @@ class LaunchBuilder {
                                   const hlo::Type& to);
 
   runtime::Launcher& launcher_;
-  const bool pads_;
+  bool pads_;
   const Listeners listeners_;
   SizeHistory history_;
   ProgramCache cache_;

@@ -7,6 +7,8 @@
 #include <set>
 
 #include "graph/programs/callees.h"
+#include "graph/programs/skip_connections.h"
+#include "stablehlo/builders/control_flow.h"
 #include "stablehlo/builders/elementwise.h"
 #include "stablehlo/builders/shape.h"
 #include "stablehlo/passes/padded_step.h"
@@ -52,18 +54,23 @@ class Unpacker {
   int64_t next_double_ = 0;
 };
 
+bool is_for_cpu(const ProgramText& program, runtime::TextVariant variant) {
+  return variant == runtime::TextVariant::kPlatform &&
+         std::ranges::any_of(program.fragments, [](const FragmentPtr& fragment) {
+           return fragment->codes[0]->platform_kind == runtime::PlatformKind::kCpu;
+         });
+}
+
 // A lowering updates a narrow float on XLA:CPU as an integer, but a bitcast there is a pass over
 // the array. That plugin checks only the size of an argument, so a donated one is declared as the
 // integer, and the bitcasts cancel.
-std::set<int32_t> parameters_as_bits(const ProgramText& program, runtime::TextVariant variant) {
+std::set<int32_t> parameters_as_bits(const ProgramText& program) {
   std::set<int32_t> found;
   auto inputs = program.inputs.begin();
   for (const FragmentPtr& fragment : program.fragments) {
     for (const PartialUpdate& update : fragment->updates) {
       const int32_t source = inputs[update.input];
-      if (variant == runtime::TextVariant::kPlatform && source < 0 &&
-          fragment->codes[0]->platform_kind == runtime::PlatformKind::kCpu &&
-          is_widened_on_cpu(fragment->inputs[update.input].dtype) &&
+      if (source < 0 && is_widened_on_cpu(fragment->inputs[update.input].dtype) &&
           std::ranges::count(program.donors, source) > 0) {
         found.insert(source);
       }
@@ -118,7 +125,9 @@ std::string ProgramText::print(runtime::TextVariant variant, bool annotates) con
   Unpacker operands(main, *this);
   Values shared;
   for (DType dtype : shared_operands) shared.push_back(operands.next(dtype));
-  const std::set<int32_t> as_bits = parameters_as_bits(*this, variant);
+  const bool is_cpu = is_for_cpu(*this, variant);
+  const std::set<int32_t> as_bits = is_cpu ? parameters_as_bits(*this) : std::set<int32_t>();
+  const std::vector<bool> ends_chain = is_cpu ? ends_of_skip_chains(*this) : std::vector<bool>();
   Values parameters, typed_parameters, results;
   Callees callees(variant);
 
@@ -143,8 +152,9 @@ std::string ProgramText::print(runtime::TextVariant variant, bool annotates) con
 
     std::optional<CallSite> site;
     if (annotates) site = sites.empty() ? kUnknownSite : sites[n];
-    const Values made = callees.call(*fragment, arguments, site);
-    results.insert(results.end(), made.begin(), made.end());
+    for (const hlo::Value& made : callees.call(*fragment, arguments, site)) {
+      results.push_back(is_cpu && ends_chain[results.size()] ? hlo::barrier({made})[0] : made);
+    }
   }
   operands.add_parameters(parameters);
 

@@ -55,6 +55,12 @@ class Builder {
 
   hlo::Tape build() {
     if (flow_.kind == ControlFlow::kCond) return function_.tape(parameters_, cond());
+    if (flow_.kind == ControlFlow::kLoop) {
+      const auto call_body = [&](size_t which, const Values& arguments, Values& flags) {
+        return call(which, arguments, flags, {});
+      };
+      return function_.tape(parameters_, flow_.loop.emit(kind_, own_, passed_, call_body));
+    }
     return function_.tape(parameters_, flow_.kind == ControlFlow::kWhile ? loop() : scan());
   }
 
@@ -161,6 +167,10 @@ void set_types(Fragment& fragment, const ControlFlow& flow) {
   fragment.inputs = flow.bodies[0].arguments;
   fragment.results = flow.bodies.back().results;
   if (flow.kind == ControlFlow::kCond) fragment.inputs = {{hlo::kBool, {}}};
+  if (flow.kind == ControlFlow::kLoop) {
+    fragment.inputs = flow.loop.inputs;
+    fragment.results = flow.loop.results;
+  }
   if (flow.kind == ControlFlow::kScan) {
     for (std::vector<Type>* types : {&fragment.inputs, &fragment.results}) {
       for (Type& row : std::span(*types).subspan(flow.state_count)) row = stacked(row, flow.length);
@@ -174,7 +184,9 @@ void set_types(Fragment& fragment, const ControlFlow& flow) {
 }  // namespace
 
 Key ControlFlow::key() const {
-  Key key{kind, state_count, static_cast<uint64_t>(length)};
+  Key key{kind, state_count, static_cast<uint64_t>(length), hash_bytes(loop.op)};
+  std::ranges::copy(loop.options, std::back_inserter(key));
+  std::ranges::transform(loop.inputs, std::back_inserter(key), &Type::hash);
   for (const Body& body : bodies) {
     std::ranges::copy(body.subgraph.key(), std::back_inserter(key));
     for (const std::vector<Type>* types : {&body.arguments, &body.captured}) {
@@ -193,7 +205,7 @@ Key ControlFlow::key() const {
 
 FragmentPtr ControlFlow::fragment(const std::vector<runtime::PlatformKind>& kinds) const {
   auto whole = std::make_shared<Fragment>();
-  whole->op = kNames.at(kind);
+  whole->op = kind == kLoop ? loop.op : kNames.at(kind);
   set_types(*whole, *this);
   for (const Body& body : bodies) {
     for (size_t n = 0; n < body.subgraph.fragments.size(); ++n) {

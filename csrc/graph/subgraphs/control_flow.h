@@ -24,6 +24,22 @@ struct ControlFlow {
     // Takes the state, and arrays of `length` rows. The body takes the state and a row of each, and
     // gives the next state and rows, which are stacked.
     kScan,
+    // `loop` says what it takes, and when it calls the bodies.
+    kLoop,
+  };
+
+  // Emits a body's steps, and updates the flags of the checks.
+  using CallBody =
+      std::function<hlo::Values(size_t body, const hlo::Values& arguments, hlo::Values& flags)>;
+  struct Loop {
+    std::string op;
+    Key options;  // With the op and the types, these decide what is emitted.
+    std::vector<hlo::Type> inputs;
+    std::vector<hlo::Type> results = {};
+    // Gives the results, and then the flags.
+    std::function<hlo::Values(runtime::PlatformKind, const hlo::Values& inputs,
+                              const hlo::Values& flags, const CallBody&)>
+        emit = nullptr;
   };
 
   Key key() const;
@@ -36,6 +52,7 @@ struct ControlFlow {
   std::vector<Body> bodies;
   size_t state_count = 0;
   int64_t length = 0;
+  Loop loop = {};
 };
 
 }  // namespace torch_pjrt::graph

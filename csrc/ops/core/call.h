@@ -117,6 +117,8 @@ Value transposed_value(const Arg& matrix);
 DType default_dtype();
 // What torch.get_float32_matmul_precision() asks of a product of `dtype` values.
 Precision matmul_precision(DType dtype);
+// The same outside a lowering.
+Precision precision_for(DType dtype, const std::function<Precision()>& float32_precision);
 
 // Raises by the next synchronisation unless all of `ok` is true. "{}" in the message stands for
 // an element of `bad_value`, an integer tensor shaped like `ok`, at which it is false.

@@ -80,13 +80,21 @@ Lowering external_lowering(Provider provider, std::vector<Declared> declared) {
         }
         const std::optional<Module> module = provider(target_platform(), specifications);
         if (!module) fail("the kernel gave no StableHLO");
-        return call_module(*module, operands);
+        Values made = call_module(*module, operands);
+        // An op that is named as in place gives its first argument's new value as a result.
+        for (size_t i = declared.size(); i-- > (c.in_place ? 1 : 0);) {
+          if (!declared[i].is_written) continue;
+          c.write(c.args[i], made.back());
+          made.pop_back();
+        }
+        return made;
       };
 }
 
-Provider& attention_provider() {
-  static auto& provider = *new Provider;
-  return provider;
+Provider& kernel_provider(const std::string& name) {
+  static auto& providers =
+      *new std::map<std::string, Provider>{{"attention", {}}, {"paged_attention", {}}};
+  return providers.at(name);
 }
 
 }  // namespace torch_pjrt::ops

@@ -29,16 +29,18 @@ struct Declared {
 
   Element element;
   bool is_list;
+  bool is_written = false;
 };
 // Null where it has nothing to offer.
 using Provider =
     std::function<std::optional<Module>(runtime::PlatformKind, const std::vector<Specification>&)>;
 
 Values call_module(const Module& module, const Values& operands);
-// Passes an op's tensors to the module, with lists of them spread out.
+// Passes an op's tensors to the module, with lists of them spread out. After the op's results, the
+// module gives the new value of each written argument.
 Lowering external_lowering(Provider provider, std::vector<Declared> declared);
 
-// Returns a kernel for attention. It may be empty.
-Provider& attention_provider();
+// Offers a hand-written kernel for "attention" or "paged_attention". It may be empty.
+Provider& kernel_provider(const std::string& name);
 
 }  // namespace torch_pjrt::ops

@@ -71,6 +71,15 @@ std::optional<Value> scatter_in_place(const Value& array, const Dims& dims, cons
 }
 const Quirk kCpuScatter(scatter_rule, PlatformKind::kCpu, scatter_in_place);
 
+Rule<Value(const Value&, const Value&)> take_rule([](const Value& array, const Value& indices) {
+  return take(array, 0, indices);
+});
+
+// The array is then never needed as anything but its bits.
+const Quirk kCpuTake(take_rule, PlatformKind::kCpu, [](const Value& array, const Value& indices) {
+  return bitcast(take(as_bits(array), 0, indices), array.dtype());
+});
+
 }  // namespace
 
 bool is_small_part(int64_t elements, const Value& array) {
@@ -78,13 +87,15 @@ bool is_small_part(int64_t elements, const Value& array) {
 }
 
 Value update_slice(const Value& array, const Value& update, const Values& starts) {
-  if (is_small_part(update.numel(), array)) note_partial_update();
+  if (is_small_part(update.numel(), array)) note_partial_update(array.type());
   return slice_rule(array, update, starts);
 }
 
 Value update_at(const Value& array, const Dims& dims, const Values& indices, const Value& updates) {
-  if (is_small_part(updates.numel(), array)) note_partial_update();
+  if (is_small_part(updates.numel(), array)) note_partial_update(array.type());
   return scatter_rule(array, dims, indices, updates);
 }
+
+Value take_slices(const Value& array, const Value& indices) { return take_rule(array, indices); }
 
 }  // namespace torch_pjrt::ops

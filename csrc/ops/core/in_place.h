@@ -15,4 +15,7 @@ hlo::Value update_slice(const hlo::Value& array, const hlo::Value& update,
 hlo::Value update_at(const hlo::Value& array, const hlo::Dims& dims, const hlo::Values& indices,
                      const hlo::Value& updates);
 
+// Slices along the first dimension, from a large array that is updated in place.
+hlo::Value take_slices(const hlo::Value& array, const hlo::Value& indices);
+
 }  // namespace torch_pjrt::ops

@@ -94,8 +94,12 @@ class Tracer {
       parameters.push_back(value);
     }
     fragment->inputs = types_of(parameters);
-    if (updates_part && !parameters.empty() && fragment->inputs[0] == fragment->results.at(0)) {
-      fragment->updates = {{0, 0}};
+    const auto place = [&](const std::vector<Type>& types) {
+      return static_cast<int32_t>(std::ranges::find(types, partly_updated) - types.begin());
+    };
+    if (const graph::PartialUpdate update{place(fragment->inputs), place(fragment->results)};
+        update.input < std::ssize(parameters) && update.result < std::ssize(fragment->results)) {
+      fragment->updates = {update};
     }
     for (const auto& [formula, value] : operands) {
       lowered->operands.push_back(formula);
@@ -127,7 +131,7 @@ class Tracer {
   std::optional<graph::FusedKernel> fused_kernel;
   std::vector<size_t> seed_operands;
   int transposed_input = -1;
-  bool updates_part = false;
+  std::optional<Type> partly_updated;
   bool asked_platform = false;
 
  private:
@@ -237,7 +241,7 @@ uint64_t ask(Signatures::Question question) {
   return answer;
 }
 
-void note_partial_update() { Tracer::current().updates_part = true; }
+void note_partial_update(const Type& array) { Tracer::current().partly_updated = array; }
 
 Numbers traced_numbers() { return Tracer::current().numbers; }
 
@@ -252,15 +256,20 @@ DType default_dtype() {
   return static_cast<DType>(ask([=](Numbers) { return static_cast<uint64_t>(current()); }));
 }
 
-Precision matmul_precision(DType dtype) {
+Precision precision_for(DType dtype, const std::function<Precision()>& float32_precision) {
   // One bfloat16 pass is exact for bfloat16 and float8.
   if (!is_inexact(dtype) || dtype == kBF16 || byte_size(dtype) == 1) return Precision::kDefault;
   if (real_of(dtype) == kF64) return Precision::kHighest;
-  const auto current = Tracer::current().environment.float32_precision;
-  const auto asked =
-      static_cast<Precision>(ask([=](Numbers) { return static_cast<uint64_t>(current()); }));
+  const Precision asked = float32_precision();
   // Three passes keep 16 bits of each factor, and float16 has only 11.
   return dtype == kF16 && asked == Precision::kHighest ? Precision::kHigh : asked;
+}
+
+Precision matmul_precision(DType dtype) {
+  return precision_for(dtype, [] {
+    const auto current = Tracer::current().environment.float32_precision;
+    return static_cast<Precision>(ask([=](Numbers) { return static_cast<uint64_t>(current()); }));
+  });
 }
 
 void Call::write(const Arg& tensor, const Value& value) const {

@@ -18,7 +18,7 @@ Value traced_input(const Arg& tensor);
 Value traced_operand(DType dtype, Formula formula);
 uint64_t ask(Signatures::Question question);
 Numbers traced_numbers();
-// Says that the first result is the first input with a small part changed.
-void note_partial_update();
+// Says that the first result of this type is the first such input with a small part changed.
+void note_partial_update(const Type& array);
 
 }  // namespace torch_pjrt::ops

@@ -18,6 +18,7 @@ from torch_pjrt._tools.plan.pricing import money
 from torch_pjrt._tools.plan.pricing.prices import read_prices
 from torch_pjrt._tools.plan.report import page, ranking, summary
 from torch_pjrt._tools.plan.search import search
+from torch_pjrt._tools.plan.serving import command as serving
 
 _MIN_SMALL_BYTES = 64
 
@@ -81,11 +82,16 @@ def declare(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="default: the targets', if equal",
     )
+    serving.declare(parser)
     child.declare_script(parser)
     parser.set_defaults(act=_plan)
 
 
 def _validate(options: argparse.Namespace) -> None:
+    if options.max_chips is not None and options.max_chips < 1:
+        raise RuntimeError(f"--max-chips must be at least 1, got {options.max_chips}")
+    if options.serve is not None:
+        return
     words = child.command(options)
     if Path(words[1]).name == "torchrun" or words[1:3] == ["-m", "torch.distributed.run"]:
         raise RuntimeError("plan sets torchrun's variables itself, so name the script alone")
@@ -98,8 +104,6 @@ def _validate(options: argparse.Namespace) -> None:
             f"--max-steps must be at least 3 and --small-bytes at least {_MIN_SMALL_BYTES}, "
             f"got {options.max_steps} and {options.small_bytes}"
         )
-    if options.max_chips is not None and options.max_chips < 1:
-        raise RuntimeError(f"--max-chips must be at least 1, got {options.max_chips}")
 
 
 def _chosen(
@@ -138,6 +142,8 @@ def _plan(options: argparse.Namespace) -> int:
     _validate(options)
     targets, chips = _chosen(options, calibration)
     planner, has_libtpu = Planner(options, prices, calibration), discovery.has_libtpu()
+    if options.serve is not None:
+        return serving.plan(planner, targets, chips)
     plans: list[Plan] = []
     failures: list[str] = []
     skipped: list[str] = []

@@ -61,7 +61,7 @@ class Planner:
             first = min(stages)
             plan: Plan = {**own[first], "stages": None}
             if len(own) > 1:
-                plan = pipeline.join(own, self._model(target), stages[first]["counts_stages"])
+                plan = pipeline.join(own, self.device_model(target), stages[first]["counts_stages"])
             for name in ("messages", "messages_span"):
                 plan.pop(name, None)
             if unplanned := {peer for r in reports for peer in r["peers"]} - stages.keys():
@@ -74,9 +74,14 @@ class Planner:
     def _is_calibrated(self, target: Target) -> bool:
         return self.calibration is not None and self.calibration.chip == target.generation
 
-    def _model(self, target: Target) -> DeviceModel:
+    def device_model(self, target: Target) -> DeviceModel:
         measured = self.calibration if self._is_calibrated(target) else None
         return model_of(target, measured.constants if measured else None)
+
+    def price(self, target: Target) -> float | None:
+        """Of a chip-hour."""
+        known = generations().get(target.generation)
+        return self.prices.get(target.generation, known.figures.get("price") if known else None)
 
     def _dry_run(
         self, targets: list[Target], ranks: int, compiles: bool, confinement: Confinement
@@ -90,7 +95,7 @@ class Planner:
             "max_steps": options.max_steps,
             "keeps_executables": options.cache_dir is not None,
         }
-        per_host = self._model(first).network["chips_per_host"]
+        per_host = self.device_model(first).network["chips_per_host"]
         chips = math.prod(first.chips_per_host) if first.platform == "tpu" else per_host
         local = str(min(chips * first.devices_per_chip, ranks, 64))
         variables = dict.fromkeys(["RANK", "LOCAL_RANK", "GROUP_RANK"], "0")
@@ -112,7 +117,11 @@ class Planner:
     def _described(self, target: Target, compiles: bool) -> dict[str, Any]:
         names = ("name", "generation", "topology", "chips", "devices_per_chip")
         described = {name: getattr(target, name) for name in names}
-        return {**described, "model": dataclasses.asdict(self._model(target)), "compiles": compiles}
+        return {
+            **described,
+            "model": dataclasses.asdict(self.device_model(target)),
+            "compiles": compiles,
+        }
 
     def _completed(self, plan: Plan, target: Target, unsaved: list[str]) -> Plan:
         """Adds what the script's process does not know."""
@@ -129,7 +138,7 @@ class Planner:
         if len(unsaved) > _MAX_UNSAVED:
             notes.append(f"In all, {len(unsaved):,} written files were discarded.")
 
-        price = self.prices.get(target.generation, known.figures.get("price") if known else None)
+        price = self.price(target)
         if price is None:
             notes.append(f"No price is known: give --price {target.generation}=PRICE.")
         elif known and target.generation not in self.prices:

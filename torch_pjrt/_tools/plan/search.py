@@ -28,7 +28,7 @@ def search(
     runs = [
         (ranks, targets)
         for ranks in (2**power for power in range(_MOST_RANKS.bit_length()))
-        if (targets := [t for t in _targets(chips, ranks) if t.chips <= (max_chips or t.chips)])
+        if (targets := targets_with_ranks(chips, ranks, max_chips))
     ]
     if not runs:
         raise RuntimeError(f"no slice of {', '.join(chips)} has at most {max_chips} chips")
@@ -65,6 +65,10 @@ def search(
     if not plans:
         raise NoPlanError(f"{first_output}\n{failures[0]}")
     return [*plans.values()], failures
+
+
+def targets_with_ranks(chips: list[str], ranks: int, max_chips: int | None) -> list[Target]:
+    return [t for t in _targets(chips, ranks) if t.chips <= (max_chips or t.chips)]
 
 
 def _targets(chips: list[str], ranks: int) -> Iterator[Target]:

@@ -1,8 +1,8 @@
 // The arguments of scaled dot-product attention, and the choice of algorithm.
 #include <cmath>
 
+#include "ops/attention/dense.h"
 #include "ops/core/external.h"
-#include "ops/nn/attention_math.h"
 #include "stablehlo/passes/padded_step.h"
 
 namespace torch_pjrt::ops {
@@ -74,8 +74,8 @@ Values operands_of(const Call& c, const Attention& options, const Value& seed) {
 // A Pallas kernel's results, where one suits. It takes queries that are already scaled, so that
 // the scale stays an operand.
 std::optional<Values> by_kernel(const Attention& options, const Values& in) {
-  if (options.platform != PlatformKind::kTpu || options.has_bias || options.drops ||
-      !attention_provider()) {
+  const Provider& provider = kernel_provider("attention");
+  if (options.platform != PlatformKind::kTpu || options.has_bias || options.drops || !provider) {
     return std::nullopt;
   }
   const Value &q = in[Attention::kQuery], &scale = in[Attention::kScale];
@@ -83,7 +83,7 @@ std::optional<Values> by_kernel(const Attention& options, const Values& in) {
   operands.insert(operands.end(), in.begin() + Attention::kGrad, in.end());
   std::vector<Specification> asked{{options.is_causal}};
   for (const Value& operand : operands) asked.push_back({operand.type()});
-  const std::optional<Module> module = attention_provider()(options.platform, asked);
+  const std::optional<Module> module = provider(options.platform, asked);
   if (!module) return std::nullopt;
   const auto scaled = [&](const Value& x) {
     return convert(convert(x, scale.dtype()) * scale, x.dtype());
@@ -161,15 +161,17 @@ Results attention(const Call& c) {
           Result()};
 }
 
-Results attention_backward(const Call& c) {
+// The flash op keeps both words of the key in the seed.
+Value saved_seed(const Call& c) {
+  const Value seed = c["philox_seed"].as(kU64);
+  return seed.rank() == 1 ? seed : stack({seed, c["philox_offset"].as(kU64)}, 0);
+}
+
+Results gradients(const Call& c, const Dims& wanted) {
   check_shapes(c);
   const Arg &q = c["query"], &bias = c["attn_bias"];
-  const Dims wanted = c["grad_input_mask"].integers();
   const Attention options = options_of(c, wanted[3] != 0 && bias.defined());
-  Values operands =
-      operands_of(c, options,
-                  options.drops ? stack({c["philox_seed"].as(kU64), c["philox_offset"].as(kU64)}, 0)
-                                : zeros({kU64, {2}}));
+  Values operands = operands_of(c, options, options.drops ? saved_seed(c) : zeros({kU64, {2}}));
   operands.insert(operands.end(), {c["grad_out"].as(q.dtype()), c["out"].value(),
                                    unsqueeze(c["logsumexp"].as(op_math(q.dtype())), 3)});
   const Values made = run(options, &Attention::backward, operands);
@@ -182,9 +184,41 @@ Results attention_backward(const Call& c) {
   return grads;
 }
 
+Results attention_backward(const Call& c) { return gradients(c, c["grad_input_mask"].integers()); }
+
+// FlashAttention's causal mask ends at the last key, and this one's starts at the first.
+void check_flash_call(const Call& c) {
+  check_shapes(c);
+  check_as(ErrorKind::kNotImplemented,
+           !c["is_causal"].boolean() || c["query"].size(2) == c["key"].size(2),
+           "a causal mask needs as many queries as keys, got ", c["query"].size(2), " and ",
+           c["key"].size(2), "; varlen_attn takes other lengths");
+  check(!c["return_debug_mask"].boolean(), "return_debug_mask is not supported");
+}
+
+// Ring attention calls these two.
+Results flash_attention(const Call& c) {
+  check_flash_call(c);
+  Results made = attention(c);
+  made[0] = strided_like(made[0].value, c["query"]);
+  made[6] = convert(stack({made[6].value, made[7].value}, 0), kU64);
+  made[7] = zeros({kU64, {}});
+  made[8] = zeros({c["query"].dtype(), {0}});
+  return made;
+}
+
+Results flash_attention_backward(const Call& c) {
+  check_flash_call(c);
+  Results grads = gradients(c, {1, 1, 1, 0});
+  grads.pop_back();
+  return grads;
+}
+
 const Table kOps{
     {"_scaled_dot_product_fused_attention_overrideable", attention},
     {"_scaled_dot_product_fused_attention_overrideable_backward", attention_backward},
+    {"_scaled_dot_product_flash_attention.default", flash_attention},
+    {"_scaled_dot_product_flash_attention_backward", flash_attention_backward},
 };
 
 }  // namespace

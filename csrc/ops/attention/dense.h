@@ -1,4 +1,4 @@
-// Scaled dot-product attention. Tensors are [batch, heads, length, features].
+// Attention over a batch of equal lengths. Tensors are [batch, heads, length, features].
 #pragma once
 
 #include "ops/core/lowering.h"
