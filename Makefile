@@ -13,11 +13,15 @@ TORCH ?= 2.13.0
 SECONDS ?= 600
 SANITIZED_TESTS := tests/device tests/ops tests/stablehlo tests/graph tests/runtime tests/faults \
   tests/export tests/hardware
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+# An engine's pins conflict with ours, so it has an environment of its own that sees this one.
+VLLM := build/vllm
+ISOLATED := scripts/without-telemetry --isolate
 comma := ,
 
-.PHONY: demo test test-slow test-hardware test-upstream asan tsan fuzz hunt wheel test-wheel lint \
+.PHONY: demo serve test test-engines test-engines-quick test-slow test-hardware test-upstream asan tsan fuzz hunt wheel test-wheel lint \
   lint-sources tidy tidy-changed pytest format conformance bench bench-ddp bench-scaling bench-plan costs \
-  bench-decoding bench-accuracy settling build clean
+  bench-decoding bench-accuracy bench-serving settling build clean
 
 # The packages install while the C++ compiles. A bare -j leaves ninja to choose its own parallelism.
 together = @$(MAKE) --no-print-directory -j
@@ -28,12 +32,22 @@ demo:
 	@# A host that cannot confine a script gets no plan, and the demo has still worked.
 	-$(BIN)/torch-pjrt plan --max-chips 1 --html build/plan.html examples/fine_tune.py
 
+serve: $(VLLM)/installed
+	scripts/without-telemetry $(VLLM)/bin/vllm serve $(MODEL) --host 127.0.0.1 $(ARGS)
+
 test:
 	$(together) .venv/built lint-sources
-	$(together) tidy-changed pytest
+	$(together) tidy-changed pytest test-engines-quick
 
 pytest: .venv/built .venv/with-dev
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+test-engines-quick: $(VLLM)/installed
+	$(ISOLATED) $(VLLM)/bin/python -m pytest -p no:cacheprovider tests/engines
+
+test-engines: $(VLLM)/installed
+	$(BIN)/hf download --quiet $(MODEL) --include '*.json' --include '*.safetensors'
+	$(ISOLATED) $(VLLM)/bin/python -m pytest -n 2 --dist loadscope -m '' $(or $(ARGS),tests/engines)
 
 test-slow: build
 	$(BIN)/pytest -n 2 -m slow $(ARGS)
@@ -99,6 +113,13 @@ bench-decoding: build
 bench-accuracy: build
 	$(BIN)/python -m benchmarks.accuracy docs/losses.svg
 
+bench-serving: $(VLLM)/installed
+	$(BIN)/hf download --quiet $(MODEL) --include '*.json' --include '*.safetensors'
+	$(VLLM)/bin/python -m pip install -qq gguf
+	$(ISOLATED) $(VLLM)/bin/python -m benchmarks.serving.throughput $(ARGS)
+	$(ISOLATED) $(VLLM)/bin/python -m benchmarks.serving.steps
+	$(BIN)/python -m benchmarks.flex
+
 bench-plan: build
 	$(BIN)/python -m benchmarks.published
 	$(BIN)/python -m benchmarks.calibrated
@@ -141,6 +162,15 @@ build:
 .venv/built: .venv/tools CMakeLists.txt $(CXX_FILES)
 	@echo "Compiling the C++, which takes some minutes the first time."
 	$(INSTALL) --no-build-isolation --no-deps -C build-dir=build/cmake -e .
+	@touch $@
+
+site_packages = $$($(1)/bin/python -c "import site; print(site.getsitepackages()[0])")
+
+$(VLLM)/installed: scripts/install-engine | .venv/built .venv/with-dev
+	$(PYTHON) -m venv --without-pip $(VLLM)
+	echo "import site; site.addsitedir('$(call site_packages,.venv)')" \
+	  >"$(call site_packages,$(VLLM))/project.pth"
+	$(VLLM)/bin/python scripts/install-engine vllm
 	@touch $@
 
 # What the package and one of its extras require, without building the package.

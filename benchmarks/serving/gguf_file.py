@@ -1,11 +1,13 @@
-"""Writes a Llama in llama.cpp's format, since its build on conda-forge has no converter."""
+"""Writes a Llama in llama.cpp's format, since its build on conda-forge has no converter.
+
+The weights are float32, in which that build is several times faster than in either 16-bit float.
+"""
 
 import json
 from pathlib import Path
 from typing import Any
 
 import gguf
-import torch
 
 
 def write(model: Any, tokenizer: Any, path: Path) -> None:
@@ -26,16 +28,12 @@ def write(model: Any, tokenizer: Any, path: Path) -> None:
     writer.add_eos_token_id(tokenizer.eos_token_id)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, weight in model.named_parameters():
-        values, kind = weight.detach(), None
+        values = weight.detach().float()
         if "q_proj" in name or "k_proj" in name:  # It rotates neighbours, and transformers halves.
             values = (
                 values.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
             )
-        if values.dim() == 1:
-            values = values.float()
-        elif values.dtype == torch.bfloat16:
-            values, kind = values.contiguous().view(torch.uint8), gguf.GGMLQuantizationType.BF16
-        writer.add_tensor(names.get_name(name, (".weight",)), values.numpy(), raw_dtype=kind)
+        writer.add_tensor(names.get_name(name, (".weight",)), values.numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -1,14 +1,33 @@
 """Tells vLLM about the device. It opens nothing, since only a worker may take the chip."""
 
+import functools
 import os
 from typing import Any
 
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
+from torch_pjrt._base.patching import assign
 from torch_pjrt._engines.vllm import refusals
+from torch_pjrt._platform import discovery
 
 _PACKAGE = "torch_pjrt._engines.vllm"
+_CPU_TOKENS, _CPU_REQUESTS = 256, 64
+
+
+@functools.cache
+def _shrink_batches_on_cpu() -> None:
+    """There a larger step is no faster for each token, and each bucket lengthens the start."""
+    from vllm.engine.arg_utils import EngineArgs
+
+    def defaults(world_size: int) -> tuple[dict[Any, int], ...]:
+        tokens, requests = original(world_size)
+        if discovery.find_platform().name != "cpu":
+            return tokens, requests
+        return dict.fromkeys(tokens, _CPU_TOKENS), dict.fromkeys(requests, _CPU_REQUESTS)
+
+    original = EngineArgs.get_batch_defaults
+    assign(EngineArgs, "get_batch_defaults", staticmethod(defaults))
 
 
 class TpuPlatform(Platform):
@@ -26,6 +45,7 @@ class TpuPlatform(Platform):
         from torch_pjrt._engines.vllm import quantization
 
         quantization.register()
+        _shrink_batches_on_cpu()
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: Any) -> None:

@@ -95,12 +95,15 @@ class TpuWorker(WorkerBase):
         is_host = _state.platform_name() == "cpu"
         if is_host:
             total //= self.parallel_config.local_world_size
-        room = int(total * cache.resolved_gpu_memory_utilization) - self._peak_without_cache()
+        room = int(total * cache.resolved_gpu_memory_utilization)
         if is_host and cache.gpu_memory_utilization is None:
             layers = self.get_kv_cache_layer_configs().values()
             longest = sum(layer.max_memory_usage_bytes(self.vllm_config) for layer in layers)
-            useful = longest * self.scheduler_config.max_num_seqs
-            room = min(room, max(min(int(total * _SHARE_OF_HOST), useful), longest) + 2 * _GRANULE)
+            useful = min(longest * self.scheduler_config.max_num_seqs, int(total * _SHARE_OF_HOST))
+            room -= torch.accelerator.memory_allocated()
+            room = min(room, max(useful, longest) + 2 * _GRANULE)
+        else:
+            room -= self._peak_without_cache()
         return max(room, 0) // _GRANULE * _GRANULE
 
     def _peak_without_cache(self) -> int:
