@@ -12,7 +12,7 @@ from tests.distributed.launch import run_together, torchrun
 
 SHARED = [case.__name__ for case in collectives.CASES + training.CASES]
 COMPILED = [case.__name__ for case in training.COMPILED_CASES]
-EVERY = SHARED + COMPILED
+EVERY = SHARED + COMPILED + [case.__name__ for case in training.PROCESS_CASES]
 RANKS = ["-m", "tests.distributed.ranks"]
 
 

@@ -6,12 +6,14 @@ import os
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+import torch.nn.functional as F
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.experimental import context_parallel
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.functional import mse_loss
 from torch.nn.parallel import DistributedDataParallel
@@ -234,6 +236,22 @@ def resume():
     assert_same_weights(model, fit(reference, its_optimizer, [2], "cpu"))
 
 
+def ring_attention():
+    ranks, rank = dist.get_world_size(), dist.get_rank()
+    whole = [sample(1, 2, 8 * ranks, 4, seed=i).requires_grad_() for i in range(3)]
+    seed = sample(*whole[0].shape, seed=3)
+    out = F.scaled_dot_product_attention(*whole, is_causal=True)
+    expected = out, *torch.autograd.grad(out, whole, seed)
+    mesh = init_device_mesh("tpu", (ranks,))
+    *leaves, seed = own = [x.detach().to("tpu") for x in (*whole, seed)]
+    with context_parallel(mesh, buffers=own, buffer_seq_dims=[2] * 4, no_restore_buffers=set(own)):
+        out = F.scaled_dot_product_attention(*(x.requires_grad_() for x in leaves), is_causal=True)
+        found = out, *torch.autograd.grad(out, leaves, seed)
+    # To balance the work, a rank has one part from each end of the sequence.
+    parts = [x.chunk(2 * ranks, 2) for x in expected]
+    assert_close(found, [torch.cat([x[rank], x[-1 - rank]], 2) for x in parts])
+
+
 CASES = [
     ddp,
     fsdp,
@@ -246,3 +264,5 @@ CASES = [
     one_rank_reads_the_loss,
 ]
 COMPILED_CASES = [ddp_compiled, fsdp_compiled, tensor_parallel_compiled]
+# PyTorch patches attention for the whole process, so its ranks cannot be threads.
+PROCESS_CASES = [ring_attention]

@@ -19,7 +19,7 @@ SCORE = """
     llm = vllm.LLM(model, max_num_seqs=1, max_num_batched_tokens=16, **options)
     asked = vllm.SamplingParams(max_tokens=1, prompt_logprobs=0)
     rows = llm.generate({"prompt_token_ids": prompt}, asked)[0].prompt_logprobs[1:]
-    sizes = llm.apply_model(lambda m: [w.element_size() for w in m.parameters() if w.numel() > 4000])
+    sizes = llm.apply_model(lambda m: [w.itemsize for w in m.parameters() if w.numel() > 4000])
     layers = llm.llm_engine.vllm_config.compilation_config.static_forward_context.values()
     cache = [layer.kv_cache.element_size() for layer in layers]
     print(json.dumps([[row[t].logprob for row, t in zip(rows, prompt[1:])], sizes[0], cache]))
@@ -28,7 +28,7 @@ IN_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": 0, "TORCH_PJRT_FALLBACK": "error
 
 
 def scores(folder, **options):
-    """The mean error of the prompt's logprobs, and the bytes of each matrix's and cache's element."""
+    """The prompt's logprobs, and the bytes of an element of each matrix and of each cache."""
     found, *sizes = run_for_json(SCORE, *map(json.dumps, (folder, options, PROMPT)), env=IN_PROCESS)
     return torch.tensor(found), *sizes
 

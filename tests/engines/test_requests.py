@@ -41,7 +41,8 @@ def adapted(folder):
 def server(folder, adapted):
     modules = " ".join(f"{name}={folder / name}" for name in adapted)
     options = "--dtype float32 --max-num-seqs 8 --max-num-batched-tokens 32 --enable-lora "
-    options += f"--max-loras 2 --max-cpu-loras 3 --lora-modules {modules}"
+    options += "--max-loras 2 --max-cpu-loras 3 --enable-lora-embedding-modules "
+    options += f"--lora-modules {modules}"
     with Server(str(folder / "base"), folder / "log").running(options) as up:
         before = up.counters()["programs"]
         yield up
@@ -143,7 +144,7 @@ def test_structured_output(server):
 
     def text(structure):
         options = {"ignore_eos": False, "temperature": 1, "structured_outputs": structure}
-        return server.complete(PROMPT, 200, **options).choices[0].text
+        return server.complete("A fruit:", 200, **options).choices[0].text
 
     fruit, word, free = at_once(text, [{"json": schema}, letters, None])
     assert json.loads(fruit).keys() == {"colour", "is_ripe"}

@@ -147,6 +147,38 @@ def test_a_bad_definition_says_why(name, text, words):
         torch_pjrt.stablehlo_op(name, text)
 
 
+def write_row(table, row, index):
+    return table[index], jax.lax.dynamic_update_index_in_dim(table, row, index, 0)
+
+
+@pytest.mark.parametrize("prepare", [lambda f: f, torch.compile], ids=["eager", "compiled"])
+def test_a_kernel_writes_to_its_argument_in_place(prepare):
+    name = f"tests::swap_{'compiled' if prepare is torch.compile else 'eager'}_"
+    swap = torch_pjrt.jax_op(
+        name, write_row, schema="(Tensor(a!) t, Tensor row, Tensor i) -> Tensor"
+    )
+    table, step = torch.zeros(4096, 256, device=DEVICE), prepare(lambda *x: swap(*x) + 1)
+    row, index, version = sample(256).to(DEVICE), torch.tensor(7).int().to(DEVICE), table._version
+    step(table, row, index).cpu()
+    torch.tpu.reset_peak_memory_stats()
+    old = step(table, 2 * row, index)
+    assert_close((old, table[7], table.sum()), (row + 1, 2 * row, 2 * row.sum()))
+    assert table._version > version
+    assert torch.tpu.max_memory_allocated() - torch.tpu.memory_allocated() < table.nbytes / 2
+
+
+def test_a_kernel_that_only_writes():
+    schema = "(Tensor(a!) x, Tensor(b!) y) -> ()"
+    mix = torch_pjrt.jax_op("tests::mix_", lambda x, y: (x + y, x - y), schema=schema)
+    x, y = torch.full((3,), 5.0, device=DEVICE), torch.ones(2, 3, device=DEVICE)
+    assert mix(x, y[1]) is None
+    assert (x.tolist(), y.tolist()) == ([6] * 3, [[1] * 3, [4] * 3])
+    with pytest.raises(
+        ValueError, match=r"x is a tensor<3xf32>, but @main gives a tensor<2x3xf32>"
+    ):
+        mix(x, y)
+
+
 def test_a_writer_may_run_other_ops():
     x = torch.full((5,), 2.0, device=DEVICE)
 

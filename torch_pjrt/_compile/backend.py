@@ -8,7 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2
+from torch._higher_order_ops.auto_functionalize import (
+    auto_functionalized_v2,
+    auto_functionalized_v2_dense,
+)
 from torch._higher_order_ops.flex_attention import flex_attention, flex_attention_backward
 from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 from torch.fx import GraphModule, Node
@@ -140,7 +143,16 @@ def _unsafe_reshape(x: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     return aten._unsafe_view.default(x.reshape(shape), shape)
 
 
+def _write_to_clones(op: Any, _all_bases: Sequence[Any] = (), **kwargs: Any) -> Any:
+    """PyTorch's own copies go through a flat view, so the result could not take the old buffer."""
+    is_whole = [x is not None and x.nbytes == x.untyped_storage().nbytes() for x in _all_bases]
+    bases = [x.clone() if whole else x for x, whole in zip(_all_bases, is_whole, strict=True)]
+    others = tuple(i for i, whole in enumerate(is_whole) if not whole)
+    return auto_functionalized_v2_dense(op, others, _all_bases=bases, **kwargs)
+
+
 _REPLACEMENTS: dict[Any, Any] = {
+    auto_functionalized_v2: _write_to_clones,
     # A result with gaps may not have its traced strides. No view is written, so a copy is safe.
     aten.view.default: aten.reshape.default,
     aten._unsafe_view.default: _unsafe_reshape,
@@ -163,7 +175,7 @@ def _is_update(node: Node) -> bool:
 
 def _repeats(node: Node) -> bool:
     """Whether the call records the same work whenever its inputs have the same layouts."""
-    op = node.target
+    op: Any = node.target
     if op is auto_functionalized_v2:  # A custom op that writes to its arguments.
         op = node.args[0]
     if not isinstance(op, torch._ops.OpOverload):

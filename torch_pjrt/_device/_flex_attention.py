@@ -45,8 +45,14 @@ class _Mask:
             full_counts, full_columns = torch.zeros_like(counts), columns
         self.lists = [x.int() for x in (counts, columns, full_counts, full_columns)]
         expect([x.dim() for x in self.lists] == [3, 4, 3, 4])
-        *self.block_sizes, self._function = parts[-3:]
+        self._query_block, self._key_block, self._function = parts[-3:]
         self._buffers = buffers
+
+    def attend(
+        self, inputs: list[Tensor], scale: float, bodies: list[Function], read: list[Tensor]
+    ) -> list[Tensor]:
+        sizes = self._query_block, self._key_block
+        return _C.record_flex_attention(inputs, *sizes, scale, bodies, read)
 
     def apply(self, x: Tensor, place: Sequence[Tensor], hidden: float) -> Tensor:
         *positions, is_full = place
@@ -83,7 +89,7 @@ def _forward(
     mask = _Mask(block_mask, mask_mod_other_buffers)
     inputs = _operands(query, key, value) + mask.lists
     bodies = [_changer(score_mod, score_mod_other_buffers, mask)]
-    out, totals, largest = _C.record_flex_attention(inputs, *mask.block_sizes, scale, bodies, [])
+    out, totals, largest = mask.attend(inputs, scale, bodies, [])
     return _permute_strides(out, query.stride()), totals / _LOG_2, largest / _LOG_2
 
 
@@ -130,7 +136,7 @@ def _backward(
     bodies = [_changer(fw_graph, buffers, mask), pull_back]
     # A buffer's gradient is summed over the blocks, so it is kept as wide as the scores.
     read = [x.to(torch.promote_types(x.dtype, logsumexp.dtype)) for x in read]
-    grads = iter(_C.record_flex_attention(inputs, *mask.block_sizes, scale, bodies, read))
+    grads = iter(mask.attend(inputs, scale, bodies, read))
     own = [
         _permute_strides(next(grads).sum_to_size(x.shape), x.stride()) for x in (query, key, value)
     ]

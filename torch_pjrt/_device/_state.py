@@ -10,9 +10,9 @@ from torch_pjrt._base import _C
 from torch_pjrt._device import (
     _adam,
     _control_flow,
+    _decompositions,
     _flex_attention,
     _paged_attention,
-    _decompositions,
     _printing,
     _recurrent,
     _sequences,

@@ -1,4 +1,4 @@
-"""JAX's Pallas kernel for paged attention, for a TPU, where JAX is installed and the shapes suit."""
+"""JAX's Pallas kernel for paged attention, for a TPU, where the shapes suit it."""
 
 from typing import Any
 

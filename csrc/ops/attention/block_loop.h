@@ -42,7 +42,7 @@ class BlockLoop {
  protected:
   static constexpr int64_t kRows = 2, kColumns = 3;
 
-  // int32 scalars: the first query, the first key, and whatever else locates a block.
+  // As int32: the first query, the first key, and whatever else locates a block.
   struct Block {
     Value row;
     Value column = {};

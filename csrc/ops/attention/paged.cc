@@ -13,11 +13,19 @@ namespace {
 
 constexpr int64_t kPrefillQueries = 128;
 
-Rule<int64_t(int64_t)> keys_in_block([](int64_t /*queries*/) -> int64_t { return 512; });
+struct Trip {
+  int64_t keys;
+  int64_t sequences;
+};
 
-// A trip of a loop costs XLA:CPU almost nothing, so small blocks win by reading less padding.
-const Quirk kCpuKeys(keys_in_block, PlatformKind::kCpu,
-                     [](int64_t queries) -> int64_t { return queries == 1 ? 64 : 128; });
+// A trip of a loop costs a chip some tens of microseconds, in which it reads tens of megabytes.
+Rule<Trip(int64_t)> trip_rule([](int64_t queries) {
+  return queries == 1 ? Trip{256, 32} : Trip{512, 1};
+});
+
+// It costs XLA:CPU almost nothing, so small trips win by reading less padding.
+const Quirk kCpuTrip(trip_rule, PlatformKind::kCpu,
+                     [](int64_t queries) { return Trip{queries == 1 ? 64 : 128, 1}; });
 
 bool is_quantized(const Call& c) { return c["cache"].dtype() != c["query"].dtype(); }
 
@@ -147,7 +155,9 @@ Value by_loops(const Call& c, const Value& cache, const Sequences& sequences) {
   const auto attend = [&](const Value& is_chosen, int64_t queries) {
     const Sequences chosen{sequences.query_starts, select(is_chosen, sequences.query_counts, 0),
                            sequences.key_counts};
-    const RaggedLoop::Sizes sizes{queries, keys_in_block(queries), most_keys(c), visited_keys(c)};
+    const Trip trip = trip_rule(queries);
+    const RaggedLoop::Sizes sizes{queries, trip.keys, most_keys(c), visited_keys(c),
+                                  std::min(trip.sequences, c["lengths"].numel())};
     results =
         PagedLoop(inputs, chosen, distances, sizes, c["page_table"].value(), cache.size(1), read)
             .forward(results);

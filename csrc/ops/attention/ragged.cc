@@ -10,11 +10,18 @@ namespace {
 
 int64_t blocks_in(int64_t length, int64_t size) { return (length + size - 1) / size; }
 
-Value element(const Value& x, const Value& index) {
-  return squeeze(dynamic_slice_dim(x, 0, index, 1), 0);
+// The rows of x from a block's `first` on, as [blocks, count, heads, features].
+Value rows_from(const Value& x, const Value& first, int64_t count) {
+  if (first.numel() > 1) return take(x, 0, reshape(first, {-1, 1}));
+  return unsqueeze(dynamic_slice_dim(x, 0, reshape(first, {}), count), 0);
 }
 
-// Positions from `first` on, as [count, 1, 1].
+// The inverse. Of several blocks, one whose row is out of range is left out.
+Value with_rows_from(const Value& x, const Value& first, const Value& part) {
+  if (first.numel() > 1) return scatter(x, {0}, {reshape(first, {-1, 1})}, part);
+  return dynamic_update_dim(x, squeeze(part, 0), 0, reshape(first, {}));
+}
+
 Value row_numbers(int64_t count, const Value& first) {
   return iota(kI32, {count, 1, 1}, 0) + first;
 }
@@ -58,8 +65,10 @@ RaggedLoop::RaggedLoop(Inputs inputs, const Sequences& sequences, Distances dist
     : BlockLoop(std::move(inputs)), sizes_(sizes), distances_(std::move(distances)) {
   const int64_t size = sizes.queries, tokens = this->inputs().query.size(0);
   const int64_t count = sequences.query_counts.numel();
-  const int64_t most = size == 1 ? count : (tokens / size) + count;
-  expected_blocks_ = static_cast<double>(size == 1 ? count : std::max<int64_t>(tokens / size, 1));
+  const int64_t most =
+      size == 1 ? blocks_in(count, sizes.together) * sizes.together : (tokens / size) + count;
+  expected_trips_ =
+      static_cast<double>(size == 1 ? most / sizes.together : std::max<int64_t>(tokens / size, 1));
   const Value counts = (sequences.query_counts + (size - 1)) / size;
   const Value starts = cumulative_sum(counts, 0) - counts;
   block_count_ = reduce_sum(counts, {0});
@@ -70,8 +79,11 @@ RaggedLoop::RaggedLoop(Inputs inputs, const Sequences& sequences, Distances dist
   const Value row_end = own(sequences.query_starts + sequences.query_counts);
   const Value keys = clamp(own(sequences.key_counts), 0, sizes.most_keys);
   const Value position = keys - (row_end - row);
+  // The last trip may hold blocks past the last, which see no key and fill no row.
+  const Value is_real = iota(kI32, most) < block_count_;
   blocks_ = stack({sequence, row_end, position, maximum(position - distances_.before, 0),
-                   minimum(keys, position + size + distances_.after), row},
+                   select(is_real, minimum(keys, position + size + distances_.after), 0),
+                   select(is_real, row, tokens)},
                   1);
 }
 
@@ -80,23 +92,27 @@ Value RaggedLoop::extended(const Value& x, int64_t rows) {
 }
 
 Values RaggedLoop::over_queries(const Values& state, const Step& step) const {
-  const Trips trips{expected_blocks_, blocks_.size(0)};
-  return count_up(constant(0, kI32), block_count_, 1, trips, state,
-                  [&](const Value& i, const Values& now) {
-                    const Value own = element(blocks_, i);
-                    Block block{index_dim(own, 0, kPlaces)};
-                    for (int n = 0; n < kPlaces; ++n) block.place.push_back(index_dim(own, 0, n));
-                    return step(block, now);
-                  });
+  const int64_t together = sizes_.together;
+  const auto visit = [&](const Value& first, const Values& now) {
+    const Value own = dynamic_slice_dim(blocks_, 0, first, together);
+    const auto column = [&](int n) { return keep_dims(index_dim(own, 1, n), {1, 2, 3}); };
+    Block block{column(kPlaces)};
+    for (int n = 0; n < kPlaces; ++n) block.place.push_back(column(n));
+    return step(block, now);
+  };
+  return count_up(constant(0, kI32), block_count_, together,
+                  {expected_trips_, blocks_.size(0) / together}, state, visit);
 }
 
 Values RaggedLoop::over_keys(const Block& block, const Values& state, const Step& step) const {
   const int64_t size = sizes_.keys;
   const Trips trips{std::ceil(sizes_.visited_keys / static_cast<double>(size)),
                     blocks_in(sizes_.most_keys, size)};
-  return count_up(block.place[kFirstKey] / size * size, block.place[kKeyEnd], size, trips, state,
-                  [&](const Value& column, const Values& now) {
-                    return step({block.row, column, block.place}, now);
+  const Value first = block.place[kFirstKey] / size * size, spans = block.place[kKeyEnd] - first;
+  const Value longest = spans.numel() == 1 ? reshape(spans, {}) : reduce_max(spans, range(4));
+  return count_up(constant(0, kI32), longest, size, trips, state,
+                  [&](const Value& offset, const Values& now) {
+                    return step({block.row, first + offset, block.place}, now);
                   });
 }
 
@@ -110,22 +126,22 @@ Value RaggedLoop::is_seen_key(const Block& block) const {
 }
 
 Value RaggedLoop::rows(const Value& x, const Block& block, double fill) const {
-  const Value part = dynamic_slice_dim(x, 0, block.row, sizes_.queries);
-  return to_block(sizes_.queries == 1 ? part : select(is_real_row(block), part, fill));
+  const Value part = rows_from(x, block.row, sizes_.queries);
+  return swapped(sizes_.queries == 1 ? part : select(is_real_row(block), part, fill));
 }
 
 Value RaggedLoop::with_rows(const Value& x, const Value& part, const Block& block) const {
-  Value made = from_block(part);
+  Value made = swapped(part);
   if (sizes_.queries > 1) {
-    made = select(is_real_row(block), made, dynamic_slice_dim(x, 0, block.row, sizes_.queries));
+    made = select(is_real_row(block), made, rows_from(x, block.row, sizes_.queries));
   }
-  return dynamic_update_dim(x, made, 0, block.row);
+  return with_rows_from(x, block.row, made);
 }
 
 // What lies outside the sequence is another's, and may be NaN, which a weight of zero would keep.
 Values RaggedLoop::keys_and_values(const Block& block) const {
   Values both = fetch(block);
-  for (Value& x : both) x = to_block(select(is_seen_key(block), x, 0));
+  for (Value& x : both) x = swapped(select(is_seen_key(block), x, 0));
   return both;
 }
 
@@ -136,8 +152,9 @@ Value RaggedLoop::changed(const Value& scores, const Block& block, Values& /*car
   Value s = scores;
   if (const double cap = distances_.soft_cap; cap != 0) s = tanh(s * (1 / cap)) * cap;
   if (const Value& all = distances_.slopes; all.defined()) {
-    const Value slopes = all.rank() == 1 ? all : element(all, block.place[kSequence]);
-    s = s - (keep_dims(convert(slopes, s.dtype()), {1, 2}) * convert(abs(distance), s.dtype()));
+    const Value slopes =
+        all.rank() == 1 ? unsqueeze(all, 0) : take(all, 0, flatten(block.place[kSequence]));
+    s = s - (keep_dims(convert(slopes, s.dtype()), {2, 3}) * convert(abs(distance), s.dtype()));
   }
   const Value is_near = (distance <= distances_.before) & (-distance <= distances_.after);
   return select(is_near & (column < block.place[kKeyEnd]), s, -INFINITY);
@@ -161,18 +178,17 @@ PackedLoop::PackedLoop(Inputs inputs, const Sequences& sequences, Distances dist
       arrays_(std::move(keys_and_values)) {}
 
 Value PackedLoop::first_key(const Block& block) const {
-  return element(key_starts_, block.place[kSequence]) + block.column;
+  return take(key_starts_, 0, block.place[kSequence]) + block.column;
 }
 
 Values PackedLoop::fetch(const Block& block) const {
   const Value first = first_key(block);
-  return {dynamic_slice_dim(arrays_[0], 0, first, sizes_.keys),
-          dynamic_slice_dim(arrays_[1], 0, first, sizes_.keys)};
+  return {rows_from(arrays_[0], first, sizes_.keys), rows_from(arrays_[1], first, sizes_.keys)};
 }
 
 Value PackedLoop::add_to_columns(const Value& sum, const Value& part, const Block& block) const {
-  const Value first = first_key(block), more = select(is_seen_key(block), from_block(part), 0);
-  return dynamic_update_dim(sum, dynamic_slice_dim(sum, 0, first, sizes_.keys) + more, 0, first);
+  const Value first = first_key(block), more = select(is_seen_key(block), swapped(part), 0);
+  return with_rows_from(sum, first, rows_from(sum, first, sizes_.keys) + more);
 }
 
 PagedLoop::PagedLoop(Inputs inputs, const Sequences& sequences, Distances distances, Sizes sizes,
@@ -187,9 +203,10 @@ PagedLoop::PagedLoop(Inputs inputs, const Sequences& sequences, Distances distan
 }
 
 Values PagedLoop::fetch(const Block& block) const {
-  const Value places = iota(kI32, sizes_.keys / page_size_) + (block.column / page_size_);
-  Values both = read_(gather(table_, {0, 1}, {block.place[kSequence], places}));
-  for (Value& x : both) x = reshape(x, {sizes_.keys, x.size(2), x.size(3)});
+  const auto each = [](const Value& x) { return reshape(x, {-1, 1}); };
+  const Value places = iota(kI32, sizes_.keys / page_size_) + (each(block.column) / page_size_);
+  Values both = read_(flatten(gather(table_, {0, 1}, {each(block.place[kSequence]), places})));
+  for (Value& x : both) x = reshape(x, {sizes_.together, sizes_.keys, x.size(2), x.size(3)});
   return both;
 }
 

@@ -40,6 +40,8 @@ class RaggedLoop : public BlockLoop {
     int64_t keys;         // In a block.
     int64_t most_keys;    // In a sequence.
     double visited_keys;  // By a typical query, for the cost model.
+    // How many blocks of one query each take a trip together, which lasts as long as the longest.
+    int64_t together = 1;
   };
 
   // Arrays that are laid out as the queries are must have a block's worth of rows after the last.
@@ -48,16 +50,14 @@ class RaggedLoop : public BlockLoop {
   static Value extended(const Value& x, int64_t rows);
 
  protected:
-  // In `Block::place`.
+  // In `Block::place`. Like the row and the column, each is [blocks, 1, 1, 1].
   enum Place : uint8_t { kSequence, kRowEnd, kPosition, kFirstKey, kKeyEnd, kPlaces };
 
-  // [keys, heads, features] of each, from the block's column on. What no query sees may be
-  // anything.
+  // [blocks, keys, heads, features] of each. What no query sees may be anything.
   virtual Values fetch(const Block& block) const = 0;
 
-  // Between [rows, heads, features] and a block.
-  static Value to_block(const Value& x) { return unsqueeze(swap_dims(x, 0, 1), 0); }
-  static Value from_block(const Value& x) { return swap_dims(squeeze(x, 0), 0, 1); }
+  // Between [blocks, rows, heads, features] and the loop's order.
+  static Value swapped(const Value& x) { return swap_dims(x, 1, 2); }
   Value is_seen_key(const Block& block) const;
 
   const Sizes sizes_;
@@ -77,7 +77,7 @@ class RaggedLoop : public BlockLoop {
   const Distances distances_;
   Value block_count_;
   Value blocks_;  // A row for each block of queries: its `place`, and then its first row.
-  double expected_blocks_;
+  double expected_trips_;
 };
 
 // Keys and values lie end to end too, with a block's worth of rows after the last.

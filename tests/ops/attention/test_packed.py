@@ -102,7 +102,7 @@ def test_pages_and_an_output_that_is_given():
 
 def test_starts_that_fall_raise():
     q, k, v = (x.to(DEVICE) for x in arrays([10], [10]))
-    with pytest.raises(RuntimeError, match="cum_seq_q must rise from 0 to at most .* 10, got 4"):
+    with pytest.raises(RuntimeError, match=r"cum_seq_q must rise from 0 to at most .* 10, got 4"):
         varlen_attn(q, k, v, starts([7, -3]), starts([5, 5]), 7, 5, enable_gqa=True).cpu()
 
 

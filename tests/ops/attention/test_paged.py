@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import torch_pjrt
+from tests.hardware import stand_in
 from tests.ops.attention import reference
-from tests.support import DEVICE, assert_close, counting, run_for_json, sample, sync
+from tests.support import DEVICE, assert_close, counting, run_for_json, run_python, sample, sync
 from torch_pjrt._kernels import paged_attention as pallas_kernel
 
 PAGE = 16
@@ -85,6 +86,19 @@ def test_a_mixed_batch_writes_its_tokens_and_sees_only_its_own(ours, theirs):
     for i, length in enumerate(step.lengths):
         step.write(step.cache, i, length)
     assert_close(arguments[3], step.cache, rtol=0, atol=0)
+
+
+def test_a_chips_loop_takes_many_decoding_sequences_in_a_trip():
+    code = """
+        import torch
+        from tests.ops.attention.test_paged import MIXED, Step, assert_close
+
+        step = Step(MIXED + [(1, 7 * i + 1) for i in range(40)], pages=512)
+        for window in (None, 40):
+            out = torch.tpu.paged_attention(*step.arguments(), window=window)
+            assert_close(out, step.expected(before=window and window - 1))
+    """
+    run_python(code, env=stand_in("as=tpu"))
 
 
 def test_a_bad_token_reaches_only_those_after_it():

@@ -38,7 +38,7 @@ class PagedBackend(AttentionBackend):
 
     @classmethod
     def get_preferred_block_size(cls, default_block_size: int) -> int:
-        """Pages grow until the table is small enough for a TPU's kernel, and to upload each step."""
+        """Pages grow until the table is small enough for a TPU's kernel."""
         config = get_current_vllm_config()
         tokens = config.model_config.max_model_len * config.scheduler_config.max_num_seqs
         needed = next_power_of_2(cdiv(tokens, LARGEST_TABLE))

@@ -54,7 +54,7 @@ def restrict(allowed: np.ndarray, request: Request) -> None:
 
 class TokenCounts:
     """A row on the device for each penalized request: twice a token's count in the output, plus 1
-    if the prompt has it. A step adds only the last token. The last row is for all other requests."""
+    if the prompt has it. A step adds only the last token. All other requests share the last row."""
 
     def __init__(self, requests: int, vocabulary: int) -> None:
         self.table = torch.zeros(requests + 1, vocabulary, dtype=torch.int32, device="tpu")

@@ -70,7 +70,7 @@ def _router(**options: Any) -> Any:
     """vLLM's router for the CPU is the one that is made of PyTorch's ops."""
     if options.get("zero_expert_type") or options["scoring_func"] not in ("softmax", "sigmoid"):
         raise ValueError(
-            "torch-pjrt's plugin for vLLM routes by softmax or sigmoid to experts that compute, got "
+            "torch-pjrt's plugin for vLLM does not support this routing to experts: "
             f"{options.get('zero_expert_type') or options['scoring_func']}"
         )
     # Without groups, its softmax would leave out the bias.

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from vllm.exceptions import VLLMValidationError
+
 CACHE_DTYPES = ("auto", "bfloat16", "float16", "fp8", "fp8_e4m3", "fp8_e5m2")
 QUANTIZATIONS = (
     "int8",
@@ -14,9 +16,9 @@ QUANTIZATIONS = (
 MOST_BIASES = 1024
 
 
-def _refuse(features: dict[str, Any]) -> None:
+def _refuse(features: dict[str, Any], error: type[Exception] = ValueError) -> None:
     if asked := [name for name, is_asked in features.items() if is_asked]:
-        raise ValueError(f"torch-pjrt's plugin for vLLM does not support {'; '.join(asked)}")
+        raise error(f"torch-pjrt's plugin for vLLM does not support {'; '.join(asked)}")
 
 
 def _of_model(config: Any) -> dict[str, Any]:
@@ -92,5 +94,6 @@ def check_request(options: Any) -> None:
             "logprob_token_ids": options.logprob_token_ids,
             "prompt_logprob_token_ids": options.prompt_logprob_token_ids is not None,
             f"a logit_bias of over {MOST_BIASES} tokens, got {biases}": biases > MOST_BIASES,
-        }
+        },
+        VLLMValidationError,
     )

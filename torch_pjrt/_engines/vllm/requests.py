@@ -27,11 +27,11 @@ class Chunk(NamedTuple):
 
     request: Request
     row: int  # Of the first, among the step's tokens.
-    count: int
+    size: int
 
     @property
     def end(self) -> int:
-        return self.request.computed + self.count
+        return self.request.computed + self.size
 
     @property
     def samples(self) -> bool:

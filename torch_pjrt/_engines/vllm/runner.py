@@ -1,4 +1,4 @@
-"""Runs the scheduler's steps. Each is padded to a bucket of tokens that was compiled at start-up."""
+"""Runs the scheduler's steps. Each is padded to a bucket that was compiled at start-up."""
 
 import math
 from typing import Any
@@ -57,7 +57,7 @@ class Runner:
             )
 
     def new_pass(self, tokens: int, captures: bool) -> Stage:
-        """The model's stage for a bucket. Until it is filled, it has one token, in vLLM's null page."""
+        """The model's stage for a bucket. It starts with one token, in vLLM's null page."""
         model, sequences = self._config.model_config, min(tokens, self._most_rows)
         pages = math.ceil(model.max_model_len / self._config.cache_config.block_size)
         shapes = {
@@ -120,7 +120,7 @@ class Runner:
         for name in ("tokens", "positions", "slots"):
             inputs[name][total:] = 0
         for i, chunk in enumerate(chunks):
-            request, rows = chunk.request, slice(chunk.row, chunk.row + chunk.count)
+            request, rows = chunk.request, slice(chunk.row, chunk.row + chunk.size)
             inputs["tokens"][rows] = request.tokens[request.computed : chunk.end]
             inputs["positions"][rows] = range(request.computed, chunk.end)
             inputs["slots"][rows] = self._slot(request)
@@ -130,7 +130,7 @@ class Runner:
         for chunk in chunks:
             self._score_prompt(chunk)
         if ending := [chunk for chunk in chunks if chunk.samples]:
-            rows_of_last = [chunk.row + chunk.count - 1 for chunk in ending]
+            rows_of_last = [chunk.row + chunk.size - 1 for chunk in ending]
             self.sampler.project(rows_of_last, [self._slot(chunk.request) for chunk in ending])
         return True
 

@@ -107,8 +107,11 @@ class Sampler:
         self._random = np.random.default_rng(model.seed)
 
     def stages(self) -> Iterator[Stage]:
+        """In an order that launches every program. A draw has two: only after constraints can it
+        take the buffer of its logits."""
         yield self._fill_counts
         for bucket in self._buckets.values():
+            yield from (bucket.project, bucket.draw)
             yield from (bucket.project, bucket.constrain, bucket.draw, bucket.score)
 
     def project(self, rows: list[int], slots: list[int]) -> None:

@@ -38,17 +38,12 @@ def _largest_until(logits: Tensor, weights: Tensor, wanted: Tensor, applies: Ten
         low, high = bounds
         middle = (low >> 1) + (high >> 1) + ((low | high) & 1)
         is_enough = torch.where(keys >= middle, weights, 0).sum(1, keepdim=True) >= wanted
+        is_enough |= low == high  # A row that has finished stays as it is.
         return [torch.where(is_enough, middle, low), torch.where(is_enough, high, middle - 1)]
 
     high = torch.where(applies, keys.amax(1, keepdim=True), _LOWEST)
     start = [torch.full_like(high, _LOWEST), high]
-
-    # A row that has finished may cross its bounds, or wrap around, so each keeps its own.
-    def step(bounds: list[Tensor]) -> list[Tensor]:
-        is_open = bounds[0] < bounds[1]
-        return [torch.where(is_open, *pair) for pair in zip(halve(bounds), bounds, strict=True)]
-
-    threshold, _ = _C.record_while_loop(start, lambda b: [(b[0] < b[1]).any()], step)
+    threshold, _ = _C.record_while_loop(start, lambda b: [(b[0] < b[1]).any()], halve)
     return logits.masked_fill(keys < threshold, -math.inf)
 
 

@@ -23,7 +23,7 @@ class Stage:
 
     def __init__(
         self,
-        function: Callable[..., None],
+        function: Callable[..., object],
         integers: Shapes,
         floats: Shapes | None = None,
         *,
@@ -74,7 +74,7 @@ class Stage:
             self._graph.replay()
             return
         self._call()
-        # Otherwise its last ops would share a program with the next stage's first, in every pairing.
+        # Otherwise each pair of stages would have a program that holds an end of both.
         start_pending_work()
 
 

@@ -107,7 +107,7 @@ class TpuWorker(WorkerBase):
         return max(room, 0) // _GRANULE * _GRANULE
 
     def _peak_without_cache(self) -> int:
-        """It runs the largest step. Uncaptured, its layers share one program, which compiles soon."""
+        """It runs the largest step, uncaptured so that only one layer is compiled."""
         runner = self._runner
         runner.allocate_cache(1)
         torch.accelerator.synchronize()

@@ -63,7 +63,7 @@ def _workload(options: argparse.Namespace) -> Workload:
 def _measure(workload: Workload, devices: list[DeviceModel], ranks: int) -> list[Steps] | None:
     """It runs in a process of its own, whose `import torch` must find these variables."""
     os.environ.update(TORCH_PJRT_PLATFORM="cpu", TORCH_PJRT_CHECK_TARGET="", WORLD_SIZE=str(ranks))
-    os.environ.update(RANK="0", LOCAL_RANK="0")
+    os.environ.update(RANK="0", LOCAL_RANK="0", TORCH_DEVICE_BACKEND_AUTOLOAD="1")
     from torch_pjrt._tools.plan.serving import dry_run
 
     return dry_run.measure(workload, devices, ranks)
@@ -78,7 +78,7 @@ def _plans(planner: Planner, workload: Workload, targets: list[Target], ranks: i
         print(f"{workload.model} does not split over {ranks} ranks.", file=sys.stderr)
         return []
     return [
-        estimate(workload, target, device, steps, planner.price(target)) | {"ranks": ranks}
+        estimate(workload, target, device, steps, planner.price(target), ranks)
         for target, device, steps in zip(targets, devices, found, strict=True)
     ]
 
@@ -108,7 +108,7 @@ def plan(planner: Planner, targets: list[Target], chips: list[str]) -> int:
 
 def _row(plan: Plan) -> list[Any]:
     held = [f"{plan['cache_tokens']:,}", f"{plan['cache_requests']:,}"]
-    row = [plan["name"], display.size(plan["weight_bytes_per_chip"]), *held]
+    row = [plan["name"], plan["ranks"], display.size(plan["weight_bytes_per_rank"]), *held]
     if not plan["fits"]:
         return [*row, "Does not fit"]
     low, high = plan["tokens_per_second_range"]
@@ -131,7 +131,8 @@ def _show(workload: Workload, plans: list[Plan]) -> None:
     )
     headers = [
         "Target",
-        "Weights a chip",
+        "Ranks",
+        "Weights a rank",
         "Cache, tokens",
         "Cache, requests",
         "Tokens out a second",

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-import torch_pjrt
 from torch_pjrt._base import _C
 from torch_pjrt._device import _state
 from torch_pjrt._tools.device_model import DeviceModel
@@ -68,7 +67,6 @@ def _record(decoder: Decoder, run: Callable[[], torch.Tensor], captures: bool) -
 @torch.no_grad()
 def measure(workload: Workload, devices: list[DeviceModel], ranks: int) -> list[Steps] | None:
     """None if the model does not split over that many ranks. A process can call this once."""
-    torch_pjrt.register()
     _state.keep_journal(_SMALL_BYTES, tuple(device.platform for device in devices), ranks)
     if ranks > 1:
         one_rank.install(0, ranks)
@@ -89,6 +87,6 @@ def measure(workload: Workload, devices: list[DeviceModel], ranks: int) -> list[
     token_bytes = sum(cache[0].nbytes for cache in decoder.caches.values()) // PAGE_SIZE
     found = []
     for device in devices:
-        times, peaks = zip(decode.estimate(device), prefill.estimate(device), strict=True)
-        found.append(Steps(times[0], times[1], weights, max(peaks), token_bytes))
+        (decoding, first_peak), (filling, peak) = decode.estimate(device), prefill.estimate(device)
+        found.append(Steps(decoding, filling, weights, max(first_peak, peak), token_bytes))
     return found

@@ -10,14 +10,20 @@ from torch_pjrt._tools.plan.serving.workload import PAGE_SIZE, STEP_TOKENS, Step
 _MEMORY_SHARE = 0.92  # vLLM's default.
 # What vLLM's scheduler and the plugin add to a step, and for each request in it. They are measured
 # by `make bench-serving`, and the device waits for them.
-_STEP_SECONDS = 0.5e-3
-_REQUEST_SECONDS = 20e-6
+_STEP_SECONDS = 1.0e-3
+_REQUEST_SECONDS = 50e-6
 
 
 def estimate(
-    workload: Workload, target: Target, device: DeviceModel, steps: Steps, price: float | None
+    workload: Workload,
+    target: Target,
+    device: DeviceModel,
+    steps: Steps,
+    price: float | None,
+    ranks: int,
 ) -> dict[str, Any]:
-    """`price` is of a chip-hour."""
+    """`price` is of a chip-hour. A slice with more devices than ranks runs several servers, so
+    this one pays for its own share."""
     requests, output = workload.concurrency, workload.output_tokens
     chunks = math.ceil(workload.input_tokens / STEP_TOKENS)
     decode = [x + _STEP_SECONDS + requests * _REQUEST_SECONDS for x in steps.decode_seconds]
@@ -29,12 +35,13 @@ def estimate(
     room = device["usable_bytes"] * _MEMORY_SHARE - steps.peak_bytes
     pages = max(int(room // (steps.token_bytes * PAGE_SIZE)), 0)
     held = pages // math.ceil((workload.input_tokens + output) / PAGE_SIZE)
-    hourly = None if price is None else price * target.chips
+    hourly = None if price is None else price * ranks / target.devices_per_chip
     return {
         "name": target.name,
         "chips": target.chips,
+        "ranks": ranks,
         "fits": held >= requests,
-        "weight_bytes_per_chip": steps.weight_bytes * target.devices_per_chip,
+        "weight_bytes_per_rank": steps.weight_bytes,
         "cache_tokens": pages * PAGE_SIZE,
         "cache_requests": held,
         "tokens_per_second": likely,

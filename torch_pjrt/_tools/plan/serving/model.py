@@ -141,9 +141,9 @@ class Decoder:
             hidden = self.model.base_model(input_ids=ids, position_ids=ids, use_cache=False)[0]
             logits = self.model.get_output_embeddings()(hidden[0, :sequences])
             if self._ranks > 1:
-                parts = logits.new_empty(self._ranks, *logits.shape)
-                dist.all_gather_into_tensor(parts.flatten(0, 1), logits)
-                logits = parts.transpose(0, 1).flatten(1)
+                parts = [torch.empty_like(logits) for _ in range(self._ranks)]
+                dist.all_gather(parts, logits)
+                logits = torch.cat(parts, 1)
             return logits.float().argmax(1)
 
         return run
