@@ -8,12 +8,14 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention.varlen import varlen_attn
 
 from tests.conformance import report
 from tests.conformance.compare import Tolerance
 from tests.conformance.job import Result
 from tests.conformance.place import Place
 from tests.conformance.trial import Recording, Trial, check
+from tests.ops.attention import reference
 from tests.support import ROOT, counting, sample
 from torch_pjrt._base import _C
 
@@ -44,6 +46,17 @@ def unscale(gradient, found, factor):
     return gradient, found
 
 
+def attend_to_one_sequence(q, k, v, paged):
+    """The CPU has neither of the ragged ops, so there it is plain attention."""
+    if q.is_cpu:
+        return reference.attend(q, k, v, after=0)
+    starts = torch.tensor([0, len(q)], dtype=torch.int32, device=q.device)
+    if not paged:
+        return varlen_attn(q, k, v, starts, starts, len(q), len(q), window_size=(-1, 0))
+    cache, table = q.new_zeros(1, 48, 4, 8), starts[None, :1]
+    return torch.tpu.paged_attention(q, k, v, cache, table, starts[1:], starts)
+
+
 def unlisted_trials() -> list[Trial]:
     """Ops that no database reaches. A lowering runs once a shape, so no other test uses these."""
     # The CPU's gradient of a gamma sample is an approximation, good to three digits.
@@ -57,6 +70,7 @@ def unlisted_trials() -> list[Trial]:
         call(unscale, sample(37), torch.zeros(1), torch.full((1,), 0.25)),
         call(torch._convert_indices_from_coo_to_csr, torch.arange(37) // 3, 14),
         call(grouped_mm, sample(28, 8), sample(3, 8, 44), ends),
+        *(call(attend_to_one_sequence, *sample(3, 37, 2, 8), paged) for paged in (False, True)),
         call(torch.poisson, torch.full((4037,), 6.0), by_distribution=True),
     ]
 

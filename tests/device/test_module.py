@@ -28,6 +28,7 @@ def test_public_names_are_those_of_torch_cuda():
         "programs",
         "get_amp_supported_dtype",
         "get_memory_info",
+        "paged_attention",
     }
 
 

@@ -148,21 +148,21 @@ def test_a_bad_definition_says_why(name, text, words):
 
 
 def write_row(table, row, index):
-    return table[index], jax.lax.dynamic_update_index_in_dim(table, row, index, 0)
+    return -row, jax.lax.dynamic_update_index_in_dim(table, row, index, 0)
 
 
 @pytest.mark.parametrize("prepare", [lambda f: f, torch.compile], ids=["eager", "compiled"])
 def test_a_kernel_writes_to_its_argument_in_place(prepare):
-    name = f"tests::swap_{'compiled' if prepare is torch.compile else 'eager'}_"
-    swap = torch_pjrt.jax_op(
+    name = f"tests::write_{'compiled' if prepare is torch.compile else 'eager'}_"
+    write = torch_pjrt.jax_op(
         name, write_row, schema="(Tensor(a!) t, Tensor row, Tensor i) -> Tensor"
     )
-    table, step = torch.zeros(4096, 256, device=DEVICE), prepare(lambda *x: swap(*x) + 1)
+    table, step = torch.zeros(4096, 256, device=DEVICE), prepare(lambda *x: write(*x) + 1)
     row, index, version = sample(256).to(DEVICE), torch.tensor(7).int().to(DEVICE), table._version
     step(table, row, index).cpu()
     torch.tpu.reset_peak_memory_stats()
-    old = step(table, 2 * row, index)
-    assert_close((old, table[7], table.sum()), (row + 1, 2 * row, 2 * row.sum()))
+    result = step(table, 2 * row, index)
+    assert_close((result, table[7], table.sum()), (1 - 2 * row, 2 * row, 2 * row.sum()))
     assert table._version > version
     assert torch.tpu.max_memory_allocated() - torch.tpu.memory_allocated() < table.nbytes / 2
 

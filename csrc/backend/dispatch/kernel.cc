@@ -22,6 +22,10 @@ at::Tensor new_tensor(const ops::Layout& layout, c10::DeviceIndex device) {
   return tensor;
 }
 
+void count_write(const at::Tensor& tensor) {
+  if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
+}
+
 // As on CUDA, indices may be on the CPU.
 void move_indices(c10::IValue& indices, c10::Device device) {
   const auto on_cpu = [](const c10::IValue& index) {
@@ -84,6 +88,9 @@ Kernel::Kernel(const c10::FunctionSchema& schema, ops::Lowering lowering, bool p
   for (const c10::Argument& result : schema.returns()) {
     returns_bool_.push_back(result.type()->kind() == c10::TypeKind::BoolType);
   }
+  for (size_t i = 0; i < parameters_.size() && library_ != "aten"; ++i) {
+    if (schema.arguments()[i].alias_info() != nullptr) versioned_.push_back(i);
+  }
 }
 
 void Kernel::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/,
@@ -113,6 +120,7 @@ Kernel::Refusal Kernel::call_once(c10::ArrayRef<c10::IValue> stack, Returns& ret
   c10::SmallVector<const c10::IValue*, 12> values;
   for (const c10::IValue& value : stack) values.push_back(&value);
   if (Refusal refusal = record(values, returns)) return refusal;
+  for (const size_t i : versioned_) count_write(stack[i].toTensor());
 
   if (returns_list_) {
     c10::List<at::Tensor> list;
@@ -170,9 +178,7 @@ Kernel::Refusal Kernel::call_for_each(c10::ArrayRef<c10::IValue> stack, Returns&
     }
     if (returns_list_) collected.push_back(std::move(results[0]).toTensor());
     // PyTorch leaves this to the kernel for ops that return nothing.
-    if (in_place_ && !values[0]->toTensor().is_inference()) {
-      values[0]->toTensor().unsafeGetTensorImpl()->bump_version();
-    }
+    if (in_place_) count_write(values[0]->toTensor());
   }
   if (returns_list_) returns.emplace_back(std::move(collected));
   return std::nullopt;

@@ -38,6 +38,8 @@ class Kernel final : public c10::OperatorKernel {
   size_t first_out_;
   size_t return_count_;
   std::vector<bool> returns_bool_;
+  // The arguments that a custom op writes. PyTorch counts such writes only for its own ops.
+  std::vector<size_t> versioned_;
   bool returns_list_;
   bool in_place_;
   bool per_tensor_;

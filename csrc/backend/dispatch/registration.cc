@@ -79,24 +79,10 @@ torch::Library& new_library(const std::string& space,
   return libraries.emplace_back(torch::Library::IMPL, space, key, __FILE__, __LINE__);
 }
 
-// PyTorch's own fallback counts only the writes to arguments that the op also returns.
-void count_writes(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
-  const std::vector<c10::Argument>& arguments = op.schema().arguments();
-  for (size_t i = 0; i < arguments.size(); ++i) {
-    if (arguments[i].alias_info() == nullptr) continue;
-    const at::Tensor& written = torch::jit::peek(*stack, i, arguments.size()).toTensor();
-    if (!written.is_inference()) written.unsafeGetTensorImpl()->bump_version();
-  }
-  op.redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, stack);
-}
-
-// Autograd then sees the op's writes, and a backward pass through it raises.
+// A backward pass through the op then raises.
 void declare_no_gradient(const std::string& name) {
-  const std::string space = name.substr(0, name.find(':'));
-  new_library(space, c10::DispatchKey::Autograd)
+  new_library(name.substr(0, name.find(':')), c10::DispatchKey::Autograd)
       .impl(name.c_str(), torch::autograd::autogradNotImplementedFallback());
-  new_library(space, c10::DispatchKey::ADInplaceOrView)
-      .impl(name.c_str(), torch::CppFunction::makeFromBoxedFunction<count_writes>());
 }
 
 void register_lowerings_in(const std::string& space) {

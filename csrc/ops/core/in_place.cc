@@ -87,12 +87,12 @@ bool is_small_part(int64_t elements, const Value& array) {
 }
 
 Value update_slice(const Value& array, const Value& update, const Values& starts) {
-  if (is_small_part(update.numel(), array)) note_partial_update(array.type());
+  if (is_small_part(update.numel(), array)) note_partial_update(array.type().bytes());
   return slice_rule(array, update, starts);
 }
 
 Value update_at(const Value& array, const Dims& dims, const Values& indices, const Value& updates) {
-  if (is_small_part(updates.numel(), array)) note_partial_update(array.type());
+  if (is_small_part(updates.numel(), array)) note_partial_update(array.type().bytes());
   return scatter_rule(array, dims, indices, updates);
 }
 

@@ -95,7 +95,8 @@ class Tracer {
     }
     fragment->inputs = types_of(parameters);
     const auto place = [&](const std::vector<Type>& types) {
-      return static_cast<int32_t>(std::ranges::find(types, partly_updated) - types.begin());
+      const auto found = std::ranges::find(types, partly_updated_bytes, &Type::bytes);
+      return static_cast<int32_t>(found - types.begin());
     };
     if (const graph::PartialUpdate update{place(fragment->inputs), place(fragment->results)};
         update.input < std::ssize(parameters) && update.result < std::ssize(fragment->results)) {
@@ -131,7 +132,7 @@ class Tracer {
   std::optional<graph::FusedKernel> fused_kernel;
   std::vector<size_t> seed_operands;
   int transposed_input = -1;
-  std::optional<Type> partly_updated;
+  std::optional<int64_t> partly_updated_bytes;
   bool asked_platform = false;
 
  private:
@@ -241,7 +242,7 @@ uint64_t ask(Signatures::Question question) {
   return answer;
 }
 
-void note_partial_update(const Type& array) { Tracer::current().partly_updated = array; }
+void note_partial_update(int64_t bytes) { Tracer::current().partly_updated_bytes = bytes; }
 
 Numbers traced_numbers() { return Tracer::current().numbers; }
 

@@ -18,7 +18,8 @@ Value traced_input(const Arg& tensor);
 Value traced_operand(DType dtype, Formula formula);
 uint64_t ask(Signatures::Question question);
 Numbers traced_numbers();
-// Says that the first result of this type is the first such input with a small part changed.
-void note_partial_update(const Type& array);
+// Says that the first result of this size is the first such input with a small part changed. The
+// lowering may see the array in another shape, or as its bits.
+void note_partial_update(int64_t bytes);
 
 }  // namespace torch_pjrt::ops
