@@ -16,10 +16,11 @@ SANITIZED_TESTS := tests/device tests/ops tests/stablehlo tests/graph tests/runt
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 # An engine's pins conflict with ours, so it has an environment of its own that sees this one.
 VLLM := build/vllm
+TITAN := build/torchtitan
 ISOLATED := scripts/without-telemetry --isolate
 comma := ,
 
-.PHONY: demo serve test test-engines test-engines-quick test-slow test-hardware test-upstream asan tsan fuzz hunt wheel test-wheel lint \
+.PHONY: demo serve test test-engines test-engines-quick test-vllm test-torchtitan test-slow test-hardware test-upstream asan tsan fuzz hunt wheel test-wheel lint \
   lint-sources tidy tidy-changed pytest format conformance bench bench-ddp bench-scaling bench-plan costs \
   bench-decoding bench-accuracy bench-serving settling build clean
 
@@ -43,11 +44,16 @@ pytest: .venv/built .venv/with-dev
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-engines-quick: $(VLLM)/installed
-	$(ISOLATED) $(VLLM)/bin/python -m pytest -p no:cacheprovider tests/engines
+	$(ISOLATED) $(VLLM)/bin/python -m pytest -p no:cacheprovider tests/engines/vllm
 
-test-engines: $(VLLM)/installed
+test-engines: test-vllm test-torchtitan
+
+test-torchtitan: $(TITAN)/installed
+	$(ISOLATED) $(TITAN)/bin/python -m pytest -m '' tests/engines/titan $(ARGS)
+
+test-vllm: $(VLLM)/installed
 	$(BIN)/hf download --quiet $(MODEL) --include '*.json' --include '*.safetensors'
-	$(ISOLATED) $(VLLM)/bin/python -m pytest -n 2 --dist loadscope -m '' $(or $(ARGS),tests/engines)
+	$(ISOLATED) $(VLLM)/bin/python -m pytest -n 2 --dist loadscope -m '' tests/engines/vllm $(ARGS)
 
 test-slow: build
 	$(BIN)/pytest -n 2 -m slow $(ARGS)
@@ -166,11 +172,11 @@ build:
 
 site_packages = $$($(1)/bin/python -c "import site; print(site.getsitepackages()[0])")
 
-$(VLLM)/installed: scripts/install-engine | .venv/built .venv/with-dev
-	$(PYTHON) -m venv --without-pip $(VLLM)
+$(VLLM)/installed $(TITAN)/installed: scripts/install-engine | .venv/built .venv/with-dev
+	$(PYTHON) -m venv --without-pip $(@D)
 	echo "import site; site.addsitedir('$(call site_packages,.venv)')" \
-	  >"$(call site_packages,$(VLLM))/project.pth"
-	$(VLLM)/bin/python scripts/install-engine vllm
+	  >"$(call site_packages,$(@D))/project.pth"
+	$(@D)/bin/python scripts/install-engine $(notdir $(@D))
 	@touch $@
 
 # What the package and one of its extras require, without building the package.

@@ -67,10 +67,10 @@ def register() -> None:
     _graphs.install()
     _profiling.install()
     if torch.distributed.is_available():
-        from torch_pjrt._distributed import group, ring_attention
+        from torch_pjrt._distributed import ddp, fsdp, group, ring_attention
 
-        group.install()
-        ring_attention.install()
+        for part in (group, ddp, fsdp, ring_attention):
+            part.install()
     _adapters.install()
     atexit.register(_shut_down)
 

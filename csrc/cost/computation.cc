@@ -28,7 +28,7 @@ Instruction::Kind kind_of(const hlo::Step& step, const graph::Fragment& op) {
   if (is_any<attr::Scatter>(step) || step.op == "stablehlo.dynamic_update_slice") return kUpdate;
   if (is_any<attr::Replicas>(step)) return kCollective;
   if (step.is_control_flow()) return kControlFlow;
-  return is_any<attr::Call>(step) && op.fused_kernel ? kFusedKernel : kLibrary;
+  return is_any<attr::Call, attr::RaggedDot>(step) && op.fused_kernel ? kFusedKernel : kLibrary;
 }
 
 // Visits the values that the steps of open regions read, whether they come from inside or not.

@@ -7,7 +7,9 @@
 
 #include "backend/device/dtypes.h"
 #include "backend/device/errors.h"
+#include "backend/dispatch/recording.h"
 #include "distributed/dry_messages.h"
+#include "distributed/host_collectives.h"
 
 namespace torch_pjrt::distributed {
 namespace {
@@ -22,12 +24,18 @@ int tag_for(int tag, const Tensor& tensor) {
 constexpr std::chrono::hours kWhilePolled(24 * 365);
 
 // Gloo learns that a message is done only in a blocking wait, so that gets a thread.
-std::shared_future<void> wait_in_background(WorkPtr work, std::chrono::milliseconds timeout) {
-  std::packaged_task<void()> task([work = std::move(work), timeout] { work->wait(timeout); });
+template <class Wait>
+std::shared_future<void> in_background(Wait wait) {
+  std::packaged_task<void()> task(std::move(wait));
   std::shared_future<void> done = task.get_future();
   std::thread(std::move(task)).detach();
   return done;
 }
+
+// It is raised as it is, since the message is not at fault.
+struct FailedSource {
+  runtime::FailurePtr failure;
+};
 
 void check_peer(const Request& request, const Membership& members, std::optional<int> peer) {
   const int64_t size = std::ssize(members.global_ranks);
@@ -42,36 +50,54 @@ class Message final : public c10d::Work {
           bool is_send)
       : Work(members.rank, is_send ? c10d::OpType::SEND : c10d::OpType::RECV),
         tensor_(std::move(tensor)),
-        host_(at::empty(tensor_.sizes(), tensor_.options().device(at::kCPU))),
         timeout_(request.timeout) {
     name_ = str("tpu_dist: ", request.name, " of ",
                 hlo::Type{backend::stored_dtype(tensor_.scalar_type()), tensor_.sizes().vec()},
                 is_send ? " to " : " from ",
                 peer ? str("rank ", members.global_ranks[*peer]) : "any rank");
-    // The peer may need this rank's earlier collectives first.
-    backend::queue_of(tensor_.device().index()).flush();
-    if (is_send) host_.copy_(tensor_);
   }
 
-  // Gloo cancels a message that nothing holds, but a send must arrive even if its handle is
-  // dropped.
+  // A send must arrive even if its handle is dropped, so its thread holds all that it needs.
   ~Message() override {
-    if (!work_ || completed_) return;
+    if (!work_ || completed_ || !polled_.valid()) return;
     try {
-      if (opType_ == c10d::OpType::SEND) {
-        if (!polled_.valid()) wait_in_background(work_, timeout_);
-      } else if (polled_.valid()) {
-        work_->abort();
-      }
+      work_->abort();
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the peer times out.
     }
   }
 
   // `post` gives gloo's work for the bytes.
   template <class Post>
-  void start(Post post) {
+  void start_receive(Post post) {
+    queue().flush();  // The peer may need this rank's earlier collectives first.
+    host_ = at::empty(tensor_.sizes(), tensor_.options().device(at::kCPU));
     Tensors bytes{host_.view(-1).view(at::kByte)};
     named([&] { work_ = post(bytes); });
+  }
+
+  // Gloo pairs messages by their order, so each is posted after the last.
+  void start_send(Peers& peers, int peer, int tag) {
+    const auto size = static_cast<int64_t>(tensor_.nbytes());
+    const auto memory = std::make_shared_for_overwrite<std::byte[]>(size + 1);
+    const auto copy = std::make_shared<runtime::Download>(memory.get(), size, memory);
+    if (size > 0) backend::download_later(queue(), tensor_, copy);
+    queue().flush();
+    std::promise<void> own_turn;
+    const std::shared_future<void> earlier = peers.take_turn_to_send(own_turn.get_future());
+    polled_ = in_background([=, &device = queue().device, gloo = peers.members().gloo,
+                             own_turn = std::move(own_turn)]() mutable {
+      WorkPtr work;
+      {
+        const std::promise<void> ends_with_scope = std::move(own_turn);
+        if (earlier.valid()) earlier.wait();
+        if (const runtime::FailurePtr failure = size > 0 ? device.await(*copy) : nullptr) {
+          throw FailedSource{failure};
+        }
+        Tensors bytes{bytes_at(memory.get(), size)};
+        work = gloo->send(bytes, peer, tag);
+      }
+      work->wait(kWhilePolled);
+    });
   }
 
   // A failure raises here too, or a loop that polls would go on with nothing received.
@@ -79,10 +105,9 @@ class Message final : public c10d::Work {
     const std::unique_lock lock(waiting_, std::try_to_lock);
     if (Work::isCompleted()) return true;
     if (!lock) return false;
-    if (!polled_.valid()) polled_ = wait_in_background(work_, kWhilePolled);
+    if (!polled_.valid()) polled_ = in_background([work = work_] { work->wait(kWhilePolled); });
     if (polled_.wait_for(std::chrono::seconds(0)) != std::future_status::ready) {
-      backend::guarded(
-          [&] { backend::queue_of(tensor_.device().index()).flush_if_collective_pending(); });
+      backend::guarded([&] { queue().flush_if_collective_pending(); });
       return false;
     }
     backend::guarded([&] { named([&] { polled_.get(); }); });
@@ -95,7 +120,7 @@ class Message final : public c10d::Work {
     if (Work::isCompleted()) return true;
     if (timeout == kNoTimeout) timeout = timeout_;
     backend::guarded([&] {
-      backend::queue_of(tensor_.device().index()).flush();
+      queue().flush();
       named([&] {
         if (!polled_.valid()) return static_cast<void>(work_->wait(timeout));
         check(polled_.wait_for(timeout) == std::future_status::ready, "timed out after ",
@@ -107,10 +132,12 @@ class Message final : public c10d::Work {
     return true;
   }
 
-  int sourceRank() const override { return work_->sourceRank(); }
+  int sourceRank() const override { return work_ ? work_->sourceRank() : rank_; }
   Tensors result() override { return {tensor_}; }
 
  private:
+  backend::Queue& queue() const { return backend::queue_of(tensor_.device().index()); }
+
   void deliver() {
     const at::AutoDispatchBelowADInplaceOrView no_history;
     if (opType_ == c10d::OpType::RECV) tensor_.copy_(host_);
@@ -121,6 +148,9 @@ class Message final : public c10d::Work {
   void named(Step step) const {
     try {
       step();
+    } catch (const FailedSource& source) {
+      queue().synchronize();
+      std::rethrow_exception(source.failure->on_read());
     } catch (const std::exception& error) {
       fail_as(ErrorKind::kDistributed, name_, " failed: ", brief(error),
               "; both sides must give the same tag and number of bytes");
@@ -131,9 +161,9 @@ class Message final : public c10d::Work {
   Tensor host_;
   std::chrono::milliseconds timeout_;
   std::string name_;
-  WorkPtr work_;
+  WorkPtr work_;  // This and `host_` are for a receive.
   std::mutex waiting_;
-  std::shared_future<void> polled_;  // Once this is valid, another thread waits for `work_`.
+  std::shared_future<void> polled_;  // Once this is valid, another thread waits for gloo.
 };
 
 class Batch final : public c10d::Work {
@@ -156,13 +186,12 @@ WorkPtr batch_of(std::vector<WorkPtr> messages) {
   return c10::make_intrusive<Batch>(std::move(messages));
 }
 
-WorkPtr send(const Request& request, const Membership& members, const Tensor& tensor, int peer,
-             int tag) {
+WorkPtr send(const Request& request, Peers& peers, const Tensor& tensor, int peer, int tag) {
+  const Membership& members = peers.members();
   check_peer(request, members, peer);
   if (!members.gloo) return dry_message(members, tensor, peer, true);
   auto message = c10::make_intrusive<Message>(request, members, tensor, peer, true);
-  message->start(
-      [&](Tensors& bytes) { return members.gloo->send(bytes, peer, tag_for(tag, tensor)); });
+  message->start_send(peers, peer, tag_for(tag, tensor));
   return message;
 }
 
@@ -174,7 +203,7 @@ WorkPtr receive(const Request& request, const Membership& members, const Tensor&
   if (!members.gloo)
     return dry_message(members, tensor, peer.value_or((members.rank + size - 1) % size), false);
   auto message = c10::make_intrusive<Message>(request, members, tensor, peer, false);
-  message->start([&](Tensors& bytes) {
+  message->start_receive([&](Tensors& bytes) {
     return peer ? members.gloo->recv(bytes, *peer, tag_for(tag, tensor))
                 : members.gloo->recvAnysource(bytes, tag_for(tag, tensor));
   });

@@ -8,8 +8,8 @@ namespace torch_pjrt::distributed {
 
 using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 
-WorkPtr send(const Request& request, const Membership& members, const Tensor& tensor, int peer,
-             int tag);
+// It waits neither for the tensor's values nor for the peer.
+WorkPtr send(const Request& request, Peers& peers, const Tensor& tensor, int peer, int tag);
 // With no peer, from any.
 WorkPtr receive(const Request& request, const Membership& members, const Tensor& tensor,
                 std::optional<int> peer, int tag);

@@ -1,11 +1,10 @@
 #include "distributed/peers.h"
 
-#include <ATen/ops/from_blob.h>
-
 #include <random>
 #include <thread>
 
-#include "backend/device/dtypes.h"
+#include "distributed/host_collectives.h"
+#include "runtime/switches.h"
 
 namespace torch_pjrt::distributed {
 namespace {
@@ -28,7 +27,8 @@ int64_t random_number() {
 // Shared by the ranks whose devices one client reaches.
 int64_t client_token() {
   static const int64_t own = random_number();
-  return backend::context().settings.job_store ? 1 : own;
+  const runtime::Settings& settings = backend::context().settings;
+  return settings.job_store ? ~int64_t{settings.slice_number} : own;
 }
 
 std::string note_of(const GroupCall& call) { return str(call.sequence, " ", call.description); }
@@ -38,8 +38,6 @@ std::string name_of(const GroupCall& call) {
              " (called at ", call.site, "),");
 }
 
-at::Tensor bytes_at(void* data, int64_t count) { return at::from_blob(data, {count}, at::kByte); }
-
 }  // namespace
 
 std::string brief(const std::exception& error) {
@@ -48,8 +46,16 @@ std::string brief(const std::exception& error) {
   return words.substr(0, std::min(words.find(". "), words.find('\n')));
 }
 
-std::vector<int> Peers::connect(const GroupCall& first, backend::Queue& queue) {
+void Peers::connect(const GroupCall& first, backend::Queue& queue) {
   record_on(queue);
+  const std::vector<int> devices = find_devices(first, queue);
+  const int slice_size = backend::context().settings.slice_size;
+  const bool uses_host = runtime::switches.subgroups_use_host && size() < slice_size;
+  replicas_ = devices.empty() || uses_host ? runtime::ReplicaGroups{{}, {hlo::range(size())}}
+                                           : runtime::replica_groups_of(devices, slice_size);
+}
+
+std::vector<int> Peers::find_devices(const GroupCall& first, backend::Queue& queue) {
   if (!members_.gloo) {
     const std::vector<pjrt::DeviceInfo> slice = backend::context().compiler.target_devices();
     std::vector<int> devices = members_.global_ranks;
@@ -64,12 +70,14 @@ std::vector<int> Peers::connect(const GroupCall& first, backend::Queue& queue) {
     }
   }).detach();
 
-  std::vector<int64_t> numbers(size());
+  hlo::Dims numbers(size()), slices(size());
   numbers[members_.rank] = queue.device.info().id;
+  slices[members_.rank] = backend::context().settings.slice_number;
   numbers.insert(numbers.end(), {client_token(), ~client_token(), random_number()});
-  numbers = exchange(first, kRecording, std::move(numbers));
-  id_ = numbers.back();
-  std::vector<int> devices(numbers.begin(), numbers.begin() + size());
+  numbers = exchange(first, kRecording, hlo::join(numbers, slices));
+  id_ = numbers[size() + 2];
+  slices_.assign(numbers.end() - size(), numbers.end());
+  const std::vector<int> devices(numbers.begin(), numbers.begin() + size());
   const bool is_spanned = numbers[size()] == ~numbers[size() + 1] &&
                           std::set(devices.begin(), devices.end()).size() == devices.size();
   return is_spanned ? devices : std::vector<int>();
@@ -79,16 +87,23 @@ std::vector<int64_t> Peers::largest(const GroupCall& next, std::vector<int64_t> 
   return exchange(next, kRecording, std::move(numbers));
 }
 
-bool Peers::agree(const GroupCall& first, const runtime::Proposal& proposal) {
-  const auto program = static_cast<int64_t>(proposal.fingerprint);
+runtime::GroupCallPtr Peers::repeat(const GroupCall& call) {
+  auto next = std::make_shared<GroupCall>(call);
+  next->sequence = ++sequence;
+  next->timeout = timeout;
+  return next;
+}
+
+std::optional<hlo::Dims> Peers::agree(const GroupCall& first, const runtime::Proposal& proposal) {
+  const auto hash = static_cast<int64_t>(proposal.hash);
   const int64_t failed = proposal.has_failed ? members_.global_ranks[members_.rank] : -1;
   while (true) {
-    const std::vector<int64_t> most =
-        exchange(first, kLaunching, {program, ~program, proposal.is_alone ? 0 : 1, failed});
-    const bool is_same = most[0] == ~most[1], are_all_alone = most[2] == 0;
-    if (is_same && most[3] < 0) return true;
-    if (!proposal.is_alone) return false;
-    if (!are_all_alone) continue;  // The other ranks split their programs and propose again.
+    const hlo::Dims most = exchange(
+        first, kLaunching, hlo::join({hash, ~hash, proposal.extent, failed}, proposal.numbers));
+    const bool is_same = most[0] == ~most[1];
+    if (is_same && most[3] < 0) return hlo::Dims(most.begin() + 4, most.end());
+    if (proposal.extent < most[2]) continue;  // The ranks that proposed more now propose less.
+    if (proposal.extent != runtime::Proposal::kCollective) return std::nullopt;
     if (!is_same) throw explain(first, "the ranks called different collectives");
     fail_as(ErrorKind::kDistributed, name_of(first), " failed: rank ", most[3],
             " could not compute its input");
@@ -129,43 +144,19 @@ std::vector<int64_t> Peers::exchange(const GroupCall& call, Tag waiter,
   return numbers;
 }
 
-const std::byte* Peers::run_on_host(const GroupCall& call, std::byte* operand, std::byte* spare) {
-  using hlo::Collective;
-  const Collective& collective = call.collective;
-  const int64_t bytes = collective.result(call.operand, size()).bytes();
-  at::Tensor in = bytes_at(operand, call.operand.bytes()), out = bytes_at(spare, bytes);
-  c10d::Backend& gloo = *members_.gloo;
+void Peers::run_on_host(const GroupCall& call, std::byte* operands, const Deliver& deliver) {
   try {
-    if (collective.kind == Collective::kAllGather) {
-      gloo._allgather_base(out, in, {.timeout = call.timeout})->wait();
-      return spare;
-    }
-    if (collective.kind == Collective::kAllToAll) {
-      std::vector<int64_t> even;
-      gloo.alltoall_base(out, in, even, even, {.timeout = call.timeout})->wait();
-      return spare;
-    }
-    if (collective.kind == Collective::kBroadcast) {
-      std::vector tensors{in};
-      gloo.broadcast(tensors, {.rootRank = collective.root, .timeout = call.timeout})->wait();
-      return operand;
-    }
-    // Gloo's own reduce-scatter is an all-reduce too, with more copies.
-    constexpr std::array kOps{c10d::ReduceOp::SUM, c10d::ReduceOp::MIN, c10d::ReduceOp::MAX};
-    std::vector tensors{
-        at::from_blob(operand, {call.operand.numel()}, backend::to_torch(call.operand.dtype))};
-    c10d::AllreduceOptions options;
-    options.reduceOp = kOps.at(collective.reduction);
-    options.timeout = call.timeout;
-    gloo.allreduce(tensors, options)->wait();
-    return collective.kind == Collective::kAllReduce ? operand : operand + (bytes * members_.rank);
+    run_over_gloo(*members_.gloo, call, operands, deliver);
+  } catch (const Error&) {
+    throw;  // It comes from this rank's device, and the group is still usable.
   } catch (const std::exception& error) {
     throw explain(call, brief(error));
   }
 }
 
-int Peers::launch_id(const GroupCall& first) const {
-  return static_cast<int>((id_ + first.sequence) % INT32_MAX) + 1;
+bool Peers::is_aborted() {
+  const std::scoped_lock lock(mutex_);
+  return !failure_.empty();
 }
 
 void Peers::abort(const std::string& why) {

@@ -66,21 +66,24 @@ void check_paired(const Request& request, size_t outputs, size_t inputs) {
            inputs, " inputs, got ", outputs);
 }
 
+void fill_each(const Tensors& pieces, const Tensors& sources) {
+  for (size_t i = 0; i < pieces.size(); ++i) fill_from(pieces[i], sources[i]);
+}
+
 }  // namespace
 
 ProcessGroup::ProcessGroup(const Membership& members, std::chrono::milliseconds timeout,
                            Connect connect)
     : Backend(members.rank, static_cast<int>(members.global_ranks.size())),
-      communicator_({members.store, connect(members, timeout), members.rank, members.global_ranks}),
-      timeout_(timeout),
-      connect_(connect) {}
+      communicator_(members, timeout, connect) {}
 
 template <class Step>
 WorkPtr ProcessGroup::run(const char* name, std::chrono::milliseconds timeout, Tensors results,
                           Step step) {
   const at::AutoDispatchBelowADInplaceOrView no_history;
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  backend::guarded([&] { step(Request{name, timeout.count() > 0 ? timeout : timeout_.load()}); });
+  if (timeout.count() <= 0) timeout = communicator_.peers().timeout;
+  backend::guarded([&] { step(Request{name, timeout, getGroupDesc()}); });
   return c10::make_intrusive<Recorded>(std::move(results));
 }
 
@@ -106,8 +109,7 @@ WorkPtr ProcessGroup::allreduce(Tensors& tensors, const c10d::AllreduceOptions& 
 WorkPtr ProcessGroup::allreduce_coalesced(Tensors& tensors,
                                           const c10d::AllreduceCoalescedOptions& options) {
   return run("all_reduce", options.timeout, tensors, [&](const Request& request) {
-    for (const Tensor& x : tensors)
-      fill_from(x, communicator_.all_reduce(request, x, options.reduceOp));
+    fill_each(tensors, communicator_.all_reduce(request, tensors, options.reduceOp));
   });
 }
 
@@ -116,7 +118,7 @@ WorkPtr ProcessGroup::reduce(Tensors& tensors, const c10d::ReduceOptions& option
   return run("reduce", options.timeout, tensors, [&](Request request) {
     check_root(request, options.rootRank);
     request.name += str(" to rank ", members().global_ranks[options.rootRank]);
-    const Tensor all = communicator_.all_reduce(request, x, options.reduceOp);
+    const Tensor all = communicator_.all_reduce(request, {x}, options.reduceOp)[0];
     if (rank_ == options.rootRank) fill_from(x, all);
   });
 }
@@ -128,7 +130,7 @@ WorkPtr ProcessGroup::allgather(Lists& outputs, Tensors& inputs,
   return run("all_gather", options.timeout, pieces, [&](const Request& request) {
     check_pieces(request, pieces, size_, x);
     check_whole(request, pieces[rank_], 1, x);
-    const Tensor rows = communicator_.all_gather(request, as_row(x, pieces));
+    const Tensor rows = communicator_.all_gather(request, {as_row(x, pieces)})[0];
     for (int i = 0; i < size_; ++i) fill_from(pieces[i], rows[i]);
   });
 }
@@ -157,10 +159,8 @@ WorkPtr ProcessGroup::allgather_into_tensor_coalesced(Tensors& outputs, Tensors&
                                                       const c10d::AllgatherOptions& options) {
   return run("all_gather", options.timeout, outputs, [&](const Request& request) {
     check_paired(request, outputs.size(), inputs.size());
-    for (size_t i = 0; i < inputs.size(); ++i) {
-      check_whole(request, outputs[i], size_, inputs[i]);
-      fill_from(outputs[i], communicator_.all_gather(request, inputs[i]));
-    }
+    for (size_t i = 0; i < inputs.size(); ++i) check_whole(request, outputs[i], size_, inputs[i]);
+    fill_each(outputs, communicator_.all_gather(request, inputs));
   });
 }
 
@@ -172,7 +172,7 @@ WorkPtr ProcessGroup::gather(Lists& outputs, Tensors& inputs, const c10d::Gather
     if (rank_ == options.rootRank) check_pieces(request, pieces, size_, x);
     for (const Tensor& piece : pieces) check_whole(request, piece, 1, x);
     request.name += str(" to rank ", members().global_ranks[options.rootRank]);
-    const Tensor rows = communicator_.all_gather(request, x.unsqueeze(0));
+    const Tensor rows = communicator_.all_gather(request, {x.unsqueeze(0)})[0];
     for (int i = 0; i < std::ssize(pieces); ++i) fill_from(pieces[i], rows[i]);
   });
 }
@@ -201,7 +201,7 @@ WorkPtr ProcessGroup::reduce_scatter(Tensors& outputs, Lists& inputs,
   return run("reduce_scatter", options.timeout, outputs, [&](const Request& request) {
     check_pieces(request, pieces, size_, own);
     check_whole(request, pieces[rank_], 1, own);
-    fill_from(own, communicator_.reduce_scatter(request, as_rows(pieces), options.reduceOp));
+    fill_from(own, communicator_.reduce_scatter(request, {as_rows(pieces)}, options.reduceOp)[0]);
   });
 }
 
@@ -215,13 +215,14 @@ WorkPtr ProcessGroup::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors&
                                                       const c10d::ReduceScatterOptions& options) {
   return run("reduce_scatter", options.timeout, outputs, [&](const Request& request) {
     check_paired(request, outputs.size(), inputs.size());
+    Tensors wholes;
     for (size_t i = 0; i < inputs.size(); ++i) {
       check_whole(request, inputs[i], size_, outputs[i]);
       std::vector<int64_t> sizes = at::atleast_1d(outputs[i]).sizes().vec();
       sizes[0] *= size_;
-      fill_from(outputs[i],
-                communicator_.reduce_scatter(request, inputs[i].reshape(sizes), options.reduceOp));
+      wholes.push_back(inputs[i].reshape(sizes));
     }
+    fill_each(outputs, communicator_.reduce_scatter(request, wholes, options.reduceOp));
   });
 }
 
@@ -253,10 +254,20 @@ WorkPtr ProcessGroup::alltoall(Tensors& outputs, Tensors& inputs,
   });
 }
 
+Tensor ProcessGroup::even_all_to_all(const Tensor& input) {
+  Tensor output;
+  run("all_to_all", {}, {}, [&](const Request& request) {
+    check_as(ErrorKind::kValue, input.dim() > 0 && input.size(0) % size_ == 0, request.name,
+             ": the first of the sizes ", input.sizes().vec(), " must be a multiple of ", size_);
+    output = communicator_.all_to_all(request, input).clone();
+  });
+  return output;
+}
+
 WorkPtr ProcessGroup::send(Tensors& tensors, int peer, int tag) {
   WorkPtr work;
   run("send", {}, {}, [&](const Request& request) {
-    work = distributed::send(request, members(), only("send", tensors), peer, tag);
+    work = distributed::send(request, communicator_.peers(), only("send", tensors), peer, tag);
   });
   return noted(work);
 }
@@ -284,7 +295,7 @@ WorkPtr ProcessGroup::barrier(const c10d::BarrierOptions& options) {
   WorkPtr work;
   run("barrier", options.timeout, {}, [&](const Request& request) {
     communicator_.all_gather(
-        request, at::zeros({1}, at::device({backend::kDeviceType, device}).dtype(at::kInt)));
+        request, {at::zeros({1}, at::device({backend::kDeviceType, device}).dtype(at::kInt))});
     work = c10::make_intrusive<Barrier>(backend::queue_of(device));
   });
   return work;
@@ -311,30 +322,24 @@ WorkPtr ProcessGroup::endCoalescing() {
 c10::intrusive_ptr<c10d::Backend> ProcessGroup::split(const c10::intrusive_ptr<c10d::Store>& store,
                                                       const std::vector<int>& ranks,
                                                       const c10::intrusive_ptr<Options>& options) {
-  const auto own = std::ranges::find(ranks, rank_);
-  if (own == ranks.end()) return nullptr;
-  Membership part{c10::make_intrusive<c10d::PrefixStore>("tpu/", store),
-                  nullptr,
-                  static_cast<int>(own - ranks.begin()),
-                  {}};
-  for (int rank : ranks) part.global_ranks.push_back(members().global_ranks.at(rank));
-  return c10::make_intrusive<ProcessGroup>(part, options->timeout, connect_);
+  if (std::ranges::count(ranks, rank_) == 0) return nullptr;
+  return c10::make_intrusive<ProcessGroup>(
+      communicator_.part(ranks, c10::make_intrusive<c10d::PrefixStore>("tpu/", store)),
+      options->timeout, communicator_.connect());
 }
 
 c10::intrusive_ptr<c10d::Backend::Options> ProcessGroup::getBackendOptions() {
-  return c10::make_intrusive<Options>(getBackendName(), timeout_);
+  return c10::make_intrusive<Options>(getBackendName(), communicator_.peers().timeout);
 }
 
-void ProcessGroup::abort() {
-  communicator_.peers().abort("tpu_dist: the process group was aborted");
-}
+void ProcessGroup::abort() { communicator_.abort("tpu_dist: the process group was aborted"); }
 
 // Other ranks may be waiting for what is pending here.
 void ProcessGroup::shutdown() {
   if (communicator_.device() >= 0) {
     backend::guarded([&] { backend::queue_of(communicator_.device()).synchronize(); });
   }
-  communicator_.peers().abort("tpu_dist: the process group was destroyed");
+  communicator_.abort("tpu_dist: the process group was destroyed");
 }
 
 }  // namespace torch_pjrt::distributed

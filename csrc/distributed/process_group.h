@@ -10,9 +10,6 @@ class ProcessGroup final : public c10d::Backend {
   using Lists = std::vector<Tensors>;
   using Splits = std::vector<int64_t>;
 
-  // Returns the gloo of members that have none yet.
-  using Connect = c10::intrusive_ptr<Backend> (*)(const Membership&, std::chrono::milliseconds);
-
   ProcessGroup(const Membership& members, std::chrono::milliseconds timeout, Connect connect);
 
   WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override;
@@ -45,6 +42,9 @@ class ProcessGroup final : public c10d::Backend {
   WorkPtr recvAnysource(Tensors& tensors, int tag) override;
   WorkPtr barrier(const c10d::BarrierOptions& options) override;
 
+  // Every rank must call this same form, with the same sizes, so the hosts need not agree on them.
+  Tensor even_all_to_all(const Tensor& input);
+
   // Neighbouring collectives share a program anyway, so this only gathers sends and receives.
   void startCoalescing() override;
   WorkPtr endCoalescing() override;
@@ -56,9 +56,11 @@ class ProcessGroup final : public c10d::Backend {
   c10::intrusive_ptr<Options> getBackendOptions() override;
 
   const std::string getBackendName() const override { return "tpu_dist"; }
-  void setTimeout(std::chrono::milliseconds timeout) override { timeout_ = timeout; }
+  void setTimeout(std::chrono::milliseconds timeout) override {
+    communicator_.set_timeout(timeout);
+  }
   void setSequenceNumberForGroup() override {}
-  uint64_t getSequenceNumberForGroup() override { return communicator_.sequence(); }
+  uint64_t getSequenceNumberForGroup() override { return communicator_.peers().sequence; }
   void abort() override;
   void shutdown() override;
 
@@ -72,8 +74,6 @@ class ProcessGroup final : public c10d::Backend {
   WorkPtr noted(WorkPtr message);
 
   Communicator communicator_;
-  std::atomic<std::chrono::milliseconds> timeout_;
-  Connect connect_;
   std::mutex mutex_;
   std::optional<std::vector<WorkPtr>> coalesced_;
 };

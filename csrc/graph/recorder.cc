@@ -55,11 +55,11 @@ const runtime::Thread& Recorder::caller() const {
   return phase_.kind == Phase::kBackward ? kAny : runtime::this_thread();
 }
 
-ValuePtr Recorder::append_collective(FragmentPtr fragment, ValuePtr operand,
-                                     runtime::GroupCallPtr call) {
-  append(std::move(fragment), {std::move(operand)}, {}, intern_site(call->site));
+const Node& Recorder::append_collective(FragmentPtr fragment, std::vector<ValuePtr> inputs,
+                                        runtime::GroupCallPtr call) {
+  append(std::move(fragment), std::move(inputs), {}, intern_site(call->site));
   nodes_.back().collective = std::move(call);
-  return nodes_.back().outputs()[0];
+  return nodes_.back();
 }
 
 const runtime::GroupCall* Recorder::first_collective(const runtime::Group* group) const {
@@ -80,6 +80,27 @@ ValuePtr Recorder::adopt(runtime::CellPtr cell, const hlo::Type& type) {
   return value;
 }
 
+void Recorder::download_later(ValuePtr value, runtime::DownloadPtr download) {
+  const bool is_launched = value->cell != nullptr;
+  downloads_.emplace_back(std::move(value), std::move(download));
+  if (is_launched) start_downloads();
+}
+
+void Recorder::start_downloads() {
+  for (auto& [value, download] : downloads_) {
+    if (!value->cell) continue;
+    if (const PaddingPtr padding = value->padding) {
+      download->bytes = padding->padded.bytes();
+      const auto whole = std::make_shared_for_overwrite<std::byte[]>(download->bytes);
+      download->then = [padding, whole, to = std::exchange(download->destination, whole.get())] {
+        padding->remove(whole.get(), static_cast<std::byte*>(to));
+      };
+    }
+    launcher_.start_download(std::exchange(value, nullptr)->cell, std::move(download));
+  }
+  std::erase_if(downloads_, [](const auto& each) { return each.first == nullptr; });
+}
+
 std::span<const Node> Recorder::seal(size_t first, const Sealing& sealing) {
   const auto tail = std::span(nodes_).subspan(first);
   std::vector<Node> own(std::move_iterator(tail.begin()), std::move_iterator(tail.end()));
@@ -93,7 +114,7 @@ std::span<const Node> Recorder::seal(size_t first, const Sealing& sealing) {
 }
 
 void Recorder::start_sealed() {
-  if (!has_sealed_) return;
+  if (!has_sealed_ || first_collective() != nullptr) return;
   count_flush(false);
   drop_or_mark_unused(nodes_);
   size_t end = nodes_.size();
@@ -128,9 +149,11 @@ void Recorder::launch_until(const std::vector<size_t>& ends) {
   ++start_number_;
   uploaded_bytes_ = 0;
   has_sealed_ = false;
+  const LaunchBuilder::Flush flush(launches_);
   for_each_program(nodes_, ends, [&](std::span<Node> program) {
     launches_.launch(program, flush_number_, phase_.kind);
     has_launched_ = true;
+    start_downloads();
   });
   if (!ends.empty()) nodes_.erase(nodes_.begin(), nodes_.begin() + std::ptrdiff_t(ends.back()));
   pending_ops_ = 0;

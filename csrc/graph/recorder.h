@@ -29,7 +29,8 @@ class Recorder {
   // The node lasts until the next call, and its outputs until work is started.
   const Node& append(FragmentPtr fragment, std::vector<ValuePtr> inputs,
                      std::vector<uint64_t> operands, CallSite site);
-  ValuePtr append_collective(FragmentPtr fragment, ValuePtr operand, runtime::GroupCallPtr call);
+  const Node& append_collective(FragmentPtr fragment, std::vector<ValuePtr> inputs,
+                                runtime::GroupCallPtr call);
   // The first that is pending, of `group` or if that is null of any.
   const runtime::GroupCall* first_collective(const runtime::Group* group = nullptr) const;
   // Grows with each op.
@@ -41,6 +42,8 @@ class Recorder {
   std::span<const Node> pending() const { return nodes_; }
   // Makes a value of a buffer that was uploaded.
   ValuePtr adopt(runtime::CellPtr cell, const hlo::Type& type);
+  // Starts the copy as soon as the value has been launched, and so cuts no program for it.
+  void download_later(ValuePtr value, runtime::DownloadPtr download);
   // Keeps the storage's old values until the inputs of its new ones are known to be good.
   void back_up(std::shared_ptr<History>& history, const Version& old, const Version& next) {
     History::note_write(history, old, next, caller(), launcher_);
@@ -52,7 +55,8 @@ class Recorder {
   void declare_bucket(const std::vector<Fragments>& samples) { launches_.declare_bucket(samples); }
   // For an engine that pads to buckets of its own: from now on, no size is guessed to vary.
   void use_exact_sizes() { launches_.use_exact_sizes(); }
-  // Starts the work up to the last sealed node, since nothing that follows can join its program.
+  // Starts the work up to the last sealed node, since only collectives can join its program. Where
+  // one is pending, more are expected, and it starts nothing.
   void start_sealed();
   // Starts all pending work.
   void flush() { start(false); }
@@ -65,6 +69,7 @@ class Recorder {
   void start_early();
   void start(bool more_follow);
   void launch_until(const std::vector<size_t>& ends);
+  void start_downloads();
   const runtime::Thread& caller() const;
 
   runtime::Launcher& launcher_;
@@ -72,6 +77,7 @@ class Recorder {
   LaunchBuilder launches_;
   Cutter cutter_;
   std::vector<Node> nodes_;
+  std::vector<std::pair<ValuePtr, runtime::DownloadPtr>> downloads_;
   Phase phase_;
   uint64_t op_number_ = 0;
   uint64_t flush_number_ = 1;

@@ -21,7 +21,8 @@ Replay::Replay(std::span<const Node> nodes, std::span<const Value* const> inputs
     std::vector<int32_t> arguments;
     std::ranges::transform(node.inputs(), std::back_inserter(arguments), read);
     steps_.push_back({node.fragment, std::move(arguments), value_count_, node.operands, node.site,
-                      n == 0 || node.op_number != nodes[n - 1].op_number});
+                      n == 0 || node.op_number != nodes[n - 1].op_number, node.collective});
+    has_collectives_ = has_collectives_ || node.collective;
     for (const ValuePtr& output : node.outputs()) numbers[output.get()] = value_count_++;
   }
   // An earlier op may have made the value that a storage takes only after its old one is read.
@@ -49,7 +50,10 @@ std::vector<ValuePtr> Replay::append_to(Recorder& recorder, std::vector<ValuePtr
     std::vector<uint64_t> operands = step.operands;
     step.fragment->change_keys(operands, rekey);
     const Node& node =
-        recorder.append(step.fragment, std::move(arguments), std::move(operands), step.site);
+        step.collective
+            ? recorder.append_collective(step.fragment, std::move(arguments),
+                                         step.collective->group->repeat(*step.collective))
+            : recorder.append(step.fragment, std::move(arguments), std::move(operands), step.site);
     std::ranges::copy(node.outputs(), values.begin() + step.first_result);
   }
   for (const auto& [old, next] : overwrites_) note_overwrite(*values[old], *values[next]);

@@ -16,6 +16,7 @@ class Replay {
                                   const Rekey& rekey) const;
 
   Fragments fragments() const;
+  bool has_collectives() const { return has_collectives_; }
 
  private:
   // Values are numbered: the inputs, and then the others as they were met.
@@ -26,9 +27,11 @@ class Replay {
     std::vector<uint64_t> operands;
     CallSite site;
     bool starts_op;
+    runtime::GroupCallPtr collective;
   };
 
   int32_t value_count_ = 0;
+  bool has_collectives_ = false;
   std::vector<std::pair<int32_t, ValuePtr>> constants_;
   std::vector<Step> steps_;
   // Values that one storage held, each with the first that it did.

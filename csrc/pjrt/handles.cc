@@ -86,8 +86,8 @@ Buffer Buffer::copy_to(PJRT_Device* device) const {
   return {plugin(), args.dst_buffer};
 }
 
-void Buffer::download(void* destination, size_t bytes) const {
-  if (bytes == 0) return;  // A null destination would ask for the size instead.
+Event Buffer::start_download(void* destination, size_t bytes) const {
+  if (bytes == 0) return {};  // A null destination would ask for the size instead.
   Args<PJRT_Buffer_Dimensions_Args> shape;
   shape.buffer = get();
   plugin().call(&PJRT_Api::PJRT_Buffer_Dimensions, shape);
@@ -107,7 +107,7 @@ void Buffer::download(void* destination, size_t bytes) const {
   args.dst = destination;
   args.dst_size = bytes;
   plugin().call(&PJRT_Api::PJRT_Buffer_ToHostBuffer, args);
-  Event(plugin(), args.event).wait();
+  return {plugin(), args.event};
 }
 
 std::string Executable::serialize() const {

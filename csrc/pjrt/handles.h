@@ -31,7 +31,11 @@ class Buffer : public TORCH_PJRT_OWNED(Buffer, buffer) {
  public:
   using Owned::Owned;
   // Waits for the contents, and writes them in row-major order.
-  void download(void* destination, size_t bytes) const;
+  void download(void* destination, size_t bytes) const {
+    start_download(destination, bytes).wait();
+  }
+  // The same without waiting. The plugin lets it finish before a launch reuses the buffer.
+  Event start_download(void* destination, size_t bytes) const;
   // As by a launch that it was donated to.
   bool is_deleted() const;
   // To another device of the same client. It does not wait.

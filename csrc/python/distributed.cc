@@ -84,6 +84,9 @@ void bind_distributed(py::module_& module) {
                              [](ProcessGroup& group) {
                                return c10::make_intrusive<GroupOptions>(*group.getBackendOptions());
                              })
+      .def("_set_default_timeout", &ProcessGroup::setTimeout)
+      .def("even_all_to_all", &ProcessGroup::even_all_to_all,
+           py::call_guard<py::gil_scoped_release>())
       // `new_group` calls this on the ranks that it leaves out, which have nothing to do.
       .def("perform_nocolor_split", [](const ProcessGroup&, const py::object&) {});
 }

@@ -84,6 +84,7 @@ std::map<std::string, int64_t> counters() {
           {"forced_copies", c.forced_copies},
           {"collectives", c.collectives},
           {"fused_collectives", c.fused_collectives},
+          {"agreements", c.agreements},
           {"target_compiles", c.target_compiles},
           {"target_cache_loads", c.target_cache_loads}};
 }
@@ -101,6 +102,7 @@ void bind_settings(py::module_& module) {
       .def(py::init())
       .def_readwrite("platform", &Settings::platform)
       .def_readwrite("plugin_path", &Settings::plugin_path)
+      .def_readwrite("slice_number", &Settings::slice_number)
       .def_readwrite("slice_size", &Settings::slice_size)
       .def_readwrite("has_one_chip", &Settings::has_one_chip)
       .def("add_client_option",

@@ -16,6 +16,7 @@ struct Counters {
   std::atomic<int64_t> forced_copies;
   std::atomic<int64_t> collectives;
   std::atomic<int64_t> fused_collectives;
+  std::atomic<int64_t> agreements;
   std::atomic<int64_t> target_compiles;
   std::atomic<int64_t> target_cache_loads;
 };

@@ -27,6 +27,7 @@ struct Settings {
   std::shared_ptr<pjrt::KeyValues> job_store;
   int device_count = 1;
   std::string slice_name;  // Of the TPUs that the process has, or in a dry run pretends to.
+  int slice_number = 0;    // In a job of several slices.
   int slice_size = 0;      // The devices that a program with collectives spans; 0 for its group's.
   bool has_one_chip = false;  // Every device index then means that chip.
   std::string cache_folder;   // Empty for no disk cache.

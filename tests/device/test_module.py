@@ -22,6 +22,7 @@ def test_the_accelerator_is_this_device():
 
 def test_public_names_are_those_of_torch_cuda():
     assert {n for n in torch.tpu.__all__ if not hasattr(torch.cuda, n)} == {
+        "ExpertRouting",
         "TPUGraph",
         "counters",
         "fallbacks",

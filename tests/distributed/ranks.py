@@ -13,9 +13,10 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from tests.distributed import collectives, training
+from tests.distributed import collectives, experts, fusion, options, training
 
 THREADS = 4
+MODULES = collectives, training, options, experts, fusion
 
 
 class Forgetful(dict):
@@ -25,19 +26,19 @@ class Forgetful(dict):
         pass
 
 
-def run_cases(options, local_rank, **place):
+def run_cases(chosen, local_rank, **place):
     torch.tpu.set_device(local_rank)
     dist.init_process_group(
         timeout=timedelta(seconds=120), device_id=torch.device("tpu", local_rank), **place
     )
-    for name in options.cases:
-        (getattr(collectives, name, None) or getattr(training, name))()
-        with (options.folder / str(dist.get_rank())).open("a") as passed:
+    for name in chosen.cases:
+        next(getattr(module, name) for module in MODULES if hasattr(module, name))()
+        with (chosen.folder / str(dist.get_rank())).open("a") as passed:
             print(name, file=passed)
     dist.destroy_process_group()
 
 
-def run_threads(options):
+def run_threads(chosen):
     from torch.testing._internal.distributed.multi_threaded_pg import _install_threaded_pg
 
     _install_threaded_pg()  # For its world, of which each thread has its own.
@@ -48,7 +49,7 @@ def run_threads(options):
     def run(rank):
         try:
             with torch.autograd.set_multithreading_enabled(False):
-                run_cases(options, rank, rank=rank, world_size=THREADS, store=store)
+                run_cases(chosen, rank, rank=rank, world_size=THREADS, store=store)
         except BaseException:
             traceback.print_exc()
             os._exit(1)
@@ -66,9 +67,9 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path)
     parser.add_argument("cases", nargs="+")
     parser.add_argument("--threads", action="store_true")
-    options = parser.parse_args()
-    if options.threads:
-        run_threads(options)
+    chosen = parser.parse_args()
+    if chosen.threads:
+        run_threads(chosen)
     else:
         assert torch.tpu.current_device() == int(os.environ["LOCAL_RANK"])
-        run_cases(options, torch.tpu.current_device())
+        run_cases(chosen, torch.tpu.current_device())

@@ -43,6 +43,31 @@ def test_the_others_name_the_collective_and_the_rank(fault, blame):
         assert re.search(rf"all_reduce SUM of .*number 2 .*<string>:\d+.*{blame}", output), output
 
 
+NEVER_READS = """
+    import datetime, torch, torch.distributed as dist
+
+    dist.init_process_group()
+    x = torch.ones(4, device="tpu")
+    dist.all_reduce(x), x.cpu()
+    dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=2))
+    store = dist.distributed_c10d._get_default_store()
+    if dist.get_rank() == 1:
+        store.wait(["told"])
+    else:
+        try:
+            while True:
+                dist.all_reduce(x.zero_())
+        finally:
+            store.set("told", "")
+"""
+
+
+def test_a_loop_that_never_reads_raises_within_a_changed_timeout():
+    status, output = run_ranks(NEVER_READS, 2)[0]
+    assert status == 1
+    assert re.search("DistBackendError.*timed out after 2000 ms; rank 1 is missing", output), output
+
+
 TRAINING = """
     import os, torch, torch.distributed as dist
     from torch import nn

@@ -7,12 +7,20 @@ are StableHLO ops, as on a TPU.
 import pytest
 
 from tests.conformance.job import QUICK_XLA_FLAGS
-from tests.distributed import collectives, training
+from tests.distributed import collectives, experts, fusion, options, training
 from tests.distributed.launch import run_together, torchrun
 
-SHARED = [case.__name__ for case in collectives.CASES + training.CASES]
-COMPILED = [case.__name__ for case in training.COMPILED_CASES]
-EVERY = SHARED + COMPILED + [case.__name__ for case in training.PROCESS_CASES]
+
+def names(*lists):
+    return [case.__name__ for cases in lists for case in cases]
+
+
+SHARED = names(collectives.CASES, training.CASES)
+MORE = names(experts.CASES, fusion.ANY_CASES)
+OPTIONS = names(options.CASES)
+EVERY = SHARED + MORE
+EVERY += names(training.COMPILED_CASES, experts.COMPILED_CASES, training.PROCESS_CASES)
+AS_STABLEHLO = SHARED + MORE + OPTIONS + names(fusion.CASES)
 RANKS = ["-m", "tests.distributed.ranks"]
 
 
@@ -29,7 +37,7 @@ class Job:
 
 def run_threads(folder, xla_flags):
     env = {"TORCH_PJRT_DEVICE_COUNT": 4, "TORCH_PJRT_PLATFORM": "cpu", "XLA_FLAGS": xla_flags}
-    return Job(folder, 4, run_together([([*RANKS, folder, *SHARED, "--threads"], env)]))
+    return Job(folder, 4, run_together([([*RANKS, folder, *AS_STABLEHLO, "--threads"], env)]))
 
 
 @pytest.fixture(scope="module")
@@ -66,8 +74,8 @@ def test_two_ranks_under_torchrun(case, one_agent_of_two):
 
 @pytest.mark.slow
 def test_every_case_on_four_ranks_with_the_shipped_compile_options(tmp_path):
-    job = Job(tmp_path, 4, torchrun([*RANKS, tmp_path, *EVERY], 4, 2, {"XLA_FLAGS": ""}))
-    for case in EVERY:
+    job = Job(tmp_path, 4, torchrun([*RANKS, tmp_path, *EVERY, *OPTIONS], 4, 2, {"XLA_FLAGS": ""}))
+    for case in EVERY + OPTIONS:
         job.assert_passed(case)
 
 
@@ -77,7 +85,7 @@ def test_a_checkpoint_of_four_ranks_resumes_on_two(two_agents_of_two, one_agent_
     assert two_agents_of_two.statuses == one_agent_of_two.statuses == {0}
 
 
-@pytest.mark.parametrize("case", SHARED)
+@pytest.mark.parametrize("case", AS_STABLEHLO)
 def test_as_stablehlo(case, four_threads):
     four_threads.assert_passed(case)
 
@@ -90,5 +98,5 @@ def test_stablehlo_collectives_share_programs_with_other_work(four_threads):
 @pytest.mark.slow
 def test_every_case_as_stablehlo_with_the_shipped_compile_options(tmp_path):
     job = run_threads(tmp_path, "")
-    for case in SHARED:
+    for case in AS_STABLEHLO:
         job.assert_passed(case)

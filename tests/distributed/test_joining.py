@@ -87,14 +87,16 @@ def test_two_jobs_on_a_host_get_ports_that_are_free(variables):
             assert f"localhost:{each['TPU_PROCESS_PORT']}" in each["TPU_PROCESS_ADDRESSES"]
 
 
-def test_one_slice_waits_for_no_coordinator_and_several_are_refused(variables, monkeypatch):
+def test_each_slice_is_a_job_of_its_own_and_waits_for_no_coordinator(variables, monkeypatch):
     monkeypatch.setenv("MEGASCALE_SLICE_ID", "1")
     assert variables(V6E, 2, 2)[0]["SKIP_MEGASCALE_PJRT_CLIENT"] == "true"
     assert tpu_slice.variables_alone()["SKIP_MEGASCALE_PJRT_CLIENT"] == "true"
     store = dist.HashStore()
-    store.set("slice id/1", json.dumps("0"))
-    with pytest.raises(RuntimeError, match=r"must be on one slice.* 0, 1"):
-        tpu_slice.variables(Job(0, 2, 0, 2), store)
+    for rank, number in {0: 0, 1: 1, 2: 0}.items():
+        store.set(f"slice number/{rank}", json.dumps(number))
+    part, own_store = tpu_slice.own_part(Job(3, 4, 1, 2), store)
+    own_store.set("key", "value")
+    assert (part, store.get("slice 1/key")) == (Job(1, 2, 1, 2), b"value")
 
 
 def test_a_stated_topology_is_followed(variables, monkeypatch):

@@ -1,5 +1,6 @@
 """Cases that each rank runs: a way to train in parallel, against one CPU process."""
 
+import contextlib
 import itertools
 import os
 
@@ -81,16 +82,38 @@ def fit(model, optimizer, steps, device="tpu", share=(0, 1), reads=(), clips=Tru
     return model
 
 
-def programs():
+def meet():
+    """A barrier that moves no counter."""
+    store = dist.distributed_c10d._get_default_store()
+    meeting, place = divmod(store.add("arrivals", 1) - 1, dist.get_world_size())
+    if place == dist.get_world_size() - 1:
+        store.set(f"meeting {meeting}", "")
+    store.wait([f"meeting {meeting}"])
+
+
+def counters():
     """Threads share the counters, so all stand still while they are read."""
-    dist.barrier()
-    counters = torch.tpu.counters()
-    dist.barrier()
-    return counters["compiles"] + counters["cache_loads"]
+    torch.tpu.synchronize()
+    meet()
+    found = torch.tpu.counters()
+    meet()
+    return found
+
+
+def programs():
+    found = counters()
+    return found["compiles"] + found["cache_loads"]
+
+
+@contextlib.contextmanager
+def counting_on_all_ranks():
+    moved, before = {}, counters()
+    yield moved
+    moved.update({name: count - before[name] for name, count in counters().items()})
 
 
 def whole(tensor):
-    return (tensor.full_tensor() if is_distributed(tensor) else tensor).cpu()
+    return (tensor.to("tpu").full_tensor() if is_distributed(tensor) else tensor).cpu()
 
 
 def assert_same_weights(model, reference, **tolerances):

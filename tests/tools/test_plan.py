@@ -136,7 +136,7 @@ def test_one_rank_of_a_job_too_large_for_this_machine(shell):
     wastes = {waste["kind"]: waste["seconds"] for waste in four["wastes"]}
     assert four["tuned_seconds"] == pytest.approx(four["step_seconds"] - sum(wastes.values()))
     assert four["tuned_seconds"] == pytest.approx(sum(four["tuned_time"].values()))
-    assert wastes["copies"] > four["time"]["compute"] and "flat buffers" in shell.output
+    assert wastes.get("copies", 0) < 0.1 * four["step_seconds"]
     assert four["work"]["bytes_sent"] == pytest.approx(3 * (12 << 30) * 3 / 4, rel=0.01)
 
 

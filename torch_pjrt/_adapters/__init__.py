@@ -15,7 +15,15 @@ from torch_pjrt._base import environment
 from torch_pjrt._base.imports import Action, when_imported
 from torch_pjrt._base.patching import all_or_nothing
 
-LIBRARIES = ("accelerate", "lightning", "peft", "safetensors", "torchao", "transformers")
+LIBRARIES = (
+    "accelerate",
+    "lightning",
+    "peft",
+    "safetensors",
+    "torchao",
+    "torchtitan",
+    "transformers",
+)
 _OTHER_PACKAGES = {"lightning": ("lightning_fabric", "pytorch_lightning")}
 _SWITCH = "TORCH_PJRT_DISABLE_ADAPTERS"
 

@@ -23,6 +23,7 @@ class Settings:
     launch_blocking: bool
     fallback_is_error: bool
     has_one_chip: bool
+    slice_number: int
     slice_size: int
     slice_name: str
     small_bytes: int

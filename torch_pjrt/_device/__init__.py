@@ -17,6 +17,7 @@ from torch_pjrt._device._devices import (
     synchronize,
 )
 from torch_pjrt._device._diagnostics import fallbacks, programs
+from torch_pjrt._device._experts import ExpertRouting
 from torch_pjrt._device._graphs import (
     TPUGraph,
     graph,
@@ -62,6 +63,7 @@ from torch_pjrt._device._streams import (
 
 __all__ = [
     "Event",
+    "ExpertRouting",
     "OutOfMemoryError",
     "Stream",
     "StreamContext",

@@ -1,5 +1,6 @@
 """Adds "tpu_dist" to torch.distributed."""
 
+import threading
 from datetime import timedelta
 from typing import Any
 
@@ -7,10 +8,12 @@ import torch.distributed as dist
 
 from torch_pjrt._base import _C
 from torch_pjrt._base.patching import around
-from torch_pjrt._device import _state
+from torch_pjrt._device import _experts, _state
 from torch_pjrt._platform import discovery, job
 
 NAME = "tpu_dist"
+
+_registering = threading.Lock()
 
 
 def install() -> None:
@@ -29,8 +32,22 @@ def install() -> None:
             self.device_backend_map.pop("cuda", None)
             self.device_backend_map.setdefault("tpu", NAME)
 
+    # PyTorch looks for a backend only on the CPU and on CUDA.
+    @around(dist.distributed_c10d, "_set_pg_timeout")
+    def _(set_timeout: Any, timeout: timedelta, group: Any = None) -> None:
+        chosen = group or dist.group.WORLD
+        devices = getattr(chosen, "_device_types", [])
+        backends = [chosen._get_backend(device) for device in devices]
+        if not any(isinstance(backend, _C.ProcessGroup) for backend in backends):
+            set_timeout(timeout, group)
+            return
+        for backend in backends:
+            backend._set_default_timeout(timeout)
+
 
 def _create(group: Any, _options: Any) -> _C.ProcessGroup:
+    with _registering:  # Ranks may be threads.
+        _experts.register()
     is_default = not group.global_ranks_in_group
     if is_default and discovery.spans_processes() and not _state.is_initialized():
         if job.current() is None:

@@ -53,6 +53,8 @@ def _open_within(seconds: int, settings: _C.Settings) -> None:
 def _prepare(job: Job, settings: _C.Settings) -> None:
     store = job.open_store()
     if settings.platform == "tpu":
+        job, store = tpu_slice.own_part(job, store)
+        settings.slice_size = settings.slice_size and job.size
         os.environ.update(tpu_slice.variables(job, store))
         grid = tuple(map(int, os.environ["TPU_PROCESS_BOUNDS"].split(",")))
         settings.slice_name = targets.slice_name(discovery.generation(), grid)

@@ -36,6 +36,7 @@ def read_settings(platform: discovery.Platform, journal: JournalSettings | None)
     if platform.name in ("tpu", "cpu"):
         own = job.current()
         settings.slice_size = own.size if own else discovery.chip_count() or count
+        settings.slice_number = tpu_slice.own_number()
     settings.platform = platform.name
     settings.plugin_path = os.fsencode(platform.plugin)
     _prepare_platform(platform.name, settings)

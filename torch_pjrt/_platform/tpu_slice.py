@@ -1,5 +1,6 @@
 """The variables by which libtpu gives a process its chips, and joins ranks into one slice."""
 
+import dataclasses
 import math
 import os
 import re
@@ -13,7 +14,8 @@ from torch_pjrt._platform.job import Job, gather, host_and_port, reserve_port
 
 _FIRST_PORT = 8476
 _BARRIER = "xla_tpu_use_enhanced_launch_barrier"
-# With GKE's MEGASCALE_* variables, libtpu would otherwise wait for a coordinator of several slices.
+# Each slice is a client of its own. With GKE's MEGASCALE_* variables, libtpu would otherwise wait
+# for a coordinator.
 _ONE_SLICE = {"SKIP_MEGASCALE_PJRT_CLIENT": "true"}
 
 
@@ -33,10 +35,23 @@ def variables_alone() -> dict[str, str]:
     return found
 
 
+def own_number() -> int:
+    return environment.integer("MEGASCALE_SLICE_ID", 0, 0, 1 << 20)
+
+
+def own_part(job: Job, store: Any) -> tuple[Job, Any]:
+    """The ranks of this slice as a job, and a store for them alone. It waits for every rank."""
+    import torch.distributed as dist
+
+    numbers = gather(store, "slice number", job.rank, job.size, own_number())
+    ranks = [rank for rank, number in enumerate(numbers) if number == own_number()]
+    part = dataclasses.replace(job, rank=ranks.index(job.rank), size=len(ranks))
+    return part, dist.PrefixStore(f"slice {own_number()}", store)
+
+
 def variables(job: Job, store: Any) -> dict[str, str]:
-    """Waits for every rank."""
+    """For a job on one slice. It waits for every rank."""
     chip = job.own_device(discovery.visible_chips(), bool(discovery.chosen_chips()), "TPU devices")
-    _check_one_slice(job, store)
     grid = _grid(discovery.generation(), job.size)
 
     # libtpu counts hosts in the cloud's order, which need not be the launcher's.
@@ -81,16 +96,6 @@ def _bounds(processes: tuple[int, ...], chips_of_each: tuple[int, ...]) -> dict[
         "TPU_CHIPS_PER_HOST_BOUNDS": inner,
         "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
     }
-
-
-def _check_one_slice(job: Job, store: Any) -> None:
-    own = environment.text("MEGASCALE_SLICE_ID")
-    slices = sorted(set(gather(store, "slice id", job.rank, job.size, own)) - {""})
-    if len(slices) > 1:
-        raise RuntimeError(
-            f"a job must be on one slice, but its ranks have the MEGASCALE_SLICE_IDs "
-            f"{', '.join(slices)}; start a job on each"
-        )
 
 
 def _core_axis(generation: str) -> tuple[int, ...]:

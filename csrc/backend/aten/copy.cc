@@ -1,4 +1,5 @@
 // Copies to, from and within the device.
+#include <ATen/EmptyTensor.h>
 #include <ATen/ExpandUtils.h>
 #include <ATen/MemoryOverlap.h>
 #include <ATen/TracerMode.h>
@@ -9,6 +10,7 @@
 #include "backend/device/dtypes.h"
 #include "backend/device/errors.h"
 #include "backend/device/event.h"
+#include "backend/device/pinned_memory.h"
 #include "backend/dispatch/fallback.h"
 #include "backend/dispatch/kernel.h"
 #include "backend/dispatch/recording.h"
@@ -54,6 +56,63 @@ void check_fits_in_32_bits(const Tensor& host) {
     check(is_signed ? std::in_range<int32_t>(value) : std::in_range<uint32_t>(value),
           "copy_: the value ", value, ops::kNarrowInt64);
   }
+}
+
+// From the start of its storage.
+std::pair<int64_t, int64_t> bytes_spanned_by(const Tensor& host) {
+  const int64_t item = host.element_size(), offset = host.storage_offset();
+  return {offset * item,
+          at::detail::computeStorageNbytes(host.sizes(), host.strides(), item, offset)};
+}
+
+std::shared_ptr<PinnedBlock> pinned_block_of(const Tensor& host) {
+  return host.is_cpu() && host.has_storage() ? pinned_block_at(host.storage().data()) : nullptr;
+}
+
+// As on a stream, a copy comes after an earlier one into the same memory.
+void await_copies_into(const Tensor& host) {
+  const std::shared_ptr<PinnedBlock> block = pinned_block_of(host);
+  if (!block) return;
+  std::unique_lock lock(block->mutex);
+  const std::vector<PinnedBlock::Copy> copies = block->copies;
+  lock.unlock();
+  const auto [begin, end] = bytes_spanned_by(host);
+  for (const PinnedBlock::Copy& copy : copies) {
+    if (copy.end <= begin || end <= copy.begin) continue;
+    Queue& queue = queue_of(copy.device);
+    {
+      const std::scoped_lock recording(queue.mutex);
+      if (!copy.download->outcome) queue.recorder.flush();
+    }
+    if (const runtime::FailurePtr failure = queue.device.await(*copy.download)) {
+      queue.synchronize();
+      std::rethrow_exception(failure->on_read());
+    }
+  }
+}
+
+// Scripts often read a small copy without waiting, which a GPU mostly lets pass. Hooks of a
+// backward pass do not, and copy small gradients too.
+bool starts_fetch(const Tensor& self, const Tensor& source) {
+  const bool is_large = std::cmp_greater_equal(source.nbytes(), kSmallBytes);
+  const std::shared_ptr<PinnedBlock> block = pinned_block_of(self);
+  if (!block || self.scalar_type() != source.scalar_type() || self.sizes() != source.sizes() ||
+      !self.is_non_overlapping_and_dense() || self.is_conj() || self.is_neg() ||
+      !(is_large || current_phase().kind == graph::Phase::kBackward)) {
+    return false;
+  }
+  std::vector<int64_t> order = hlo::range(self.dim());
+  std::ranges::stable_sort(order, std::greater(), [&](int64_t dim) { return self.stride(dim); });
+  const auto download =
+      std::make_shared<runtime::Download>(self.mutable_data_ptr(), self.nbytes(), block);
+  const c10::DeviceIndex device = source.device().index();
+  download_later(queue_of(device), source.permute(order), download);
+  const auto [begin, end] = bytes_spanned_by(self);
+  const std::scoped_lock lock(block->mutex);
+  std::erase_if(block->copies,
+                [](const PinnedBlock::Copy& copy) { return copy.download->is_done(); });
+  block->copies.push_back({download, device, begin, end});
+  return true;
 }
 
 void upload(const Tensor& self, const Tensor& source) {
@@ -181,8 +240,8 @@ void copy_within(const Tensor& self, const Tensor& source) {
   kernel(op, {}, &stack);
 }
 
-// A copy is done with host memory when it returns, so `non_blocking` changes nothing.
-Tensor& copy(Tensor& self, const Tensor& source, bool /*non_blocking*/) {
+// An upload waits for no program, and is done with its host memory when it returns.
+Tensor& copy(Tensor& self, const Tensor& source, bool non_blocking) {
   TORCH_CHECK(!self._is_zerotensor(),
               "ZeroTensors are immutable. Use clone() to get a mutable one.");
   if (source._is_zerotensor()) return self.zero_();
@@ -192,7 +251,9 @@ Tensor& copy(Tensor& self, const Tensor& source, bool /*non_blocking*/) {
   at::assert_no_internal_overlap(self);
   if (self.numel() == 0) return self;
   guarded([&] {
+    await_copies_into(source.is_privateuseone() ? self : source);
     if (!source.is_privateuseone()) return upload(self, source);
+    if (non_blocking && starts_fetch(self, source)) return;
     if (!self.is_privateuseone()) return fetch(self, source);
     if (self.device() == source.device()) return copy_within(self, source);
     if (!copy_across(self, source)) copy_through_host(self, source);

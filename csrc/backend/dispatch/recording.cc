@@ -16,6 +16,11 @@ thread_local Recording::Observer* observer = nullptr;
 // A backward pass may be on a thread of autograd's that others share, so it never waits here.
 Queue& after_queue_limit(Queue& queue, graph::Phase phase) {
   if (phase.kind != graph::Phase::kBackward) queue.device.limit_queue_depth();
+  // A loop that never reads would otherwise go on without the other ranks.
+  if (phase.kind == graph::Phase::kForward && observer == nullptr &&
+      queue.device.take_lost_group()) {
+    queue.synchronize();
+  }
   return queue;
 }
 
@@ -131,6 +136,12 @@ void Recording::Observer::interrupt() {
   if (observer != nullptr) observer->interrupted();
 }
 
+void Recording::Observer::expect_collective() {
+  for (Observer* each = observer; each != nullptr; each = each->outer_) {
+    if (!each->holds_collectives()) each->interrupted();
+  }
+}
+
 bool Recording::Observer::is_innermost() const { return observer == this; }
 
 graph::Recorder& Recording::Observer::recorder(Queue& queue) {
@@ -193,10 +204,13 @@ void Recording::start_sealed() {
   if (observer == nullptr) recorder().start_sealed();
 }
 
-graph::ValuePtr Recording::append_collective(graph::FragmentPtr fragment, graph::ValuePtr operand,
-                                             runtime::GroupCallPtr call) {
-  Observer::interrupt();
-  return recorder().append_collective(std::move(fragment), std::move(operand), std::move(call));
+std::span<const graph::ValuePtr> Recording::append_collective(graph::FragmentPtr fragment,
+                                                              std::vector<graph::ValuePtr> inputs,
+                                                              runtime::GroupCallPtr call) {
+  const graph::Node& node =
+      recorder().append_collective(std::move(fragment), std::move(inputs), std::move(call));
+  if (observer != nullptr) observer->appended(node);
+  return node.outputs();
 }
 
 Recording::ValueWithLayout Recording::through_view(const TensorView& view,
@@ -287,6 +301,12 @@ graph::CallSite site_of(const graph::Fragment& fragment) {
 
 ops::Signatures& current_signatures() {
   return observer != nullptr ? observer->signatures() : context().signatures;
+}
+
+void download_later(Queue& queue, const at::TensorBase& source, runtime::DownloadPtr download) {
+  Recording::Observer::interrupt();
+  Recording recording(queue, current_phase());
+  recording.recorder().download_later(recording.read(TensorView(source)), std::move(download));
 }
 
 void download(Queue& queue, const graph::ValuePtr& value, void* destination) {

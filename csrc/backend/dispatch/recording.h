@@ -49,6 +49,8 @@ class Recording {
     static bool is_active();
     // Tells the thread's observer, if it has one, that it is interrupted.
     static void interrupt();
+    // Call before a collective is recorded or replayed.
+    static void expect_collective();
     bool is_innermost() const;
 
     // By default, these give what they would without this observer.
@@ -61,6 +63,8 @@ class Recording {
     virtual void appended(const graph::Node& /*node*/) {}
     // For what cannot be done again by appending the same fragments.
     virtual void interrupted() = 0;
+    // If not, a collective interrupts it.
+    virtual bool holds_collectives() const { return false; }
 
    private:
     Observer* outer_;
@@ -85,8 +89,9 @@ class Recording {
                                           std::vector<graph::ValuePtr> inputs,
                                           std::vector<uint64_t> operands,
                                           graph::CallSite site = graph::kUnknownSite);
-  graph::ValuePtr append_collective(graph::FragmentPtr fragment, graph::ValuePtr operand,
-                                    runtime::GroupCallPtr call);
+  std::span<const graph::ValuePtr> append_collective(graph::FragmentPtr fragment,
+                                                     std::vector<graph::ValuePtr> inputs,
+                                                     runtime::GroupCallPtr call);
 
   // Call at the end of a replay, when no other reference to its values is held.
   void start_sealed();
@@ -116,6 +121,9 @@ graph::CallSite site_of(const graph::Fragment& fragment);
 
 // Those of the process, unless an observer has its own.
 ops::Signatures& current_signatures();
+
+// Copies a tensor to the host in row-major order, once pending work has made it.
+void download_later(Queue& queue, const at::TensorBase& source, runtime::DownloadPtr download);
 
 // Starts pending work, and copies a value of the queue's to the host in row-major order.
 void download(Queue& queue, const graph::ValuePtr& value, void* destination);

@@ -114,6 +114,10 @@ TORCH_LIBRARY_FRAGMENT(torch_pjrt, m) {
       "Tensor page_table, Tensor lengths, Tensor query_starts, float? scale, int? window, "
       "float? soft_cap, float key_scale, float value_scale, Tensor? alibi_slopes, Tensor? sinks) "
       "-> Tensor");
+  m.def(
+      "_move_rows(Tensor self, Tensor sources, Tensor targets, Tensor counts, SymInt rows) -> "
+      "Tensor");
+  m.def("_expert_counts(Tensor self, SymInt rows, SymInt capacity) -> Tensor");
 }
 
 void register_lowerings() {

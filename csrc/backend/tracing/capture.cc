@@ -57,6 +57,7 @@ std::optional<Key> Capture::key_of(const Tensors& inputs) {
 
 Tensors Capture::run(const Tensors& given) const {
   const c10::DeviceIndex device = given[0].device().index();
+  if (replay.has_collectives()) Recording::Observer::expect_collective();
   std::vector<c10::Storage> fresh;
   for (const Contents& each : contents) {
     if (each.storage >= given.size()) fresh.push_back(new_storage(each.bytes, device));

@@ -68,6 +68,7 @@ class GraphRun final : public Recording::Observer {
   void begin_op(Queue& queue) override;
   void appended(const graph::Node& /*node*/) override { ++node_count_; }
   void interrupted() override;
+  bool holds_collectives() const override { return true; }
   std::shared_ptr<const Capture> seal(graph::Recorder& recorder, const Tensors& outputs) const;
 
   const GraphTraits traits_;

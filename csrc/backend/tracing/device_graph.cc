@@ -22,7 +22,7 @@ class DeviceGraph final : public at::GraphImplInterface {
     static std::atomic<c10::CaptureId_t> pools;
     pool_ = pool == c10::MempoolId_t() ? c10::MempoolId_t(++pools, 0) : pool;
     device_ = current_device();
-    run_ = guarded([&] { return std::make_unique<DryRun>(device_, "a captured graph"); });
+    run_ = guarded([&] { return std::make_unique<DryRun>(device_, "a captured graph", true); });
   }
 
   void capture_end() override {
@@ -60,6 +60,7 @@ class DeviceGraph final : public at::GraphImplInterface {
     written.reserve(outputs_.size());
     for (const Output& output : outputs_) written.emplace_back(output.storage.lock());
     guarded([&] {
+      if (replay_->has_collectives()) Recording::Observer::expect_collective();
       record(written, draws_.draw_again(device_));
       emit_compile_logs();
       if (context().settings.launch_blocking) queue_of(device_).synchronize();

@@ -57,9 +57,10 @@ graph::Rekey Draws::draw_again(c10::DeviceIndex device) const {
 }
 
 // A backward pass must stay on this thread to be seen.
-DryRun::DryRun(c10::DeviceIndex device, std::string what)
+DryRun::DryRun(c10::DeviceIndex device, std::string what, bool holds_collectives)
     : queue_(queue_of(device)),
       what_(std::move(what)),
+      holds_collectives_(holds_collectives),
       was_multithreaded_(c10::AutogradState::get_tls_state().get_multithreading_enabled()),
       recorder_(queue_.null_launcher, false) {
   c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
@@ -127,7 +128,8 @@ void DryRun::interrupted() {
   was_interrupted_ = true;
   fail_as(ErrorKind::kNotImplemented, what_,
           " cannot hold an op that reads values on the host or from pinned memory, runs on the "
-          "CPU, or involves another device or rank");
+          "CPU, or involves another device",
+          holds_collectives_ ? " or another rank's host" : " or rank");
 }
 
 }  // namespace torch_pjrt::backend

@@ -51,7 +51,7 @@ class DryRun final : public Recording::Observer {
   };
 
   // `what` names the run in errors.
-  DryRun(c10::DeviceIndex device, std::string what);
+  DryRun(c10::DeviceIndex device, std::string what, bool holds_collectives = false);
   ~DryRun() override;
 
   // Forgets the storages that have been freed, and returns the others in the order of first use.
@@ -72,9 +72,11 @@ class DryRun final : public Recording::Observer {
   }
   void begin_op(Queue& queue) override;
   void interrupted() override;
+  bool holds_collectives() const override { return holds_collectives_; }
 
   Queue& queue_;
   const std::string what_;
+  const bool holds_collectives_;
   const uint64_t first_serial_ = next_slot_serial();
   const bool was_multithreaded_;
   const bool was_capturing_ = std::exchange(is_thread_capturing, true);

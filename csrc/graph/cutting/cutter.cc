@@ -12,12 +12,24 @@ namespace {
 constexpr size_t kMaxKnownCuts = 1024;
 
 // A collective should share a program with work that it can overlap: a gather with what comes
-// before it, and a reduction with what comes after.
+// before it, and a reduction with what comes after. One of several operands is for a layer's
+// weights, on which the layer's other collectives do not depend.
 CutPreference cut_preference_of(const Node& node) {
   if (!node.collective) return {};
   const hlo::Collective::Kind kind = node.collective->collective.kind;
-  if (kind == hlo::Collective::kAllGather) return {2, true};
-  return {kind == hlo::Collective::kReduceScatter ? 3 : 1, false};
+  const int of_weights = node.inputs().size() > 1 ? 3 : 0;
+  if (kind == hlo::Collective::kAllGather) return {of_weights + 2, true};
+  return {of_weights + (kind == hlo::Collective::kReduceScatter ? 3 : 1), false};
+}
+
+// For nodes that only prepare and run collectives, as between two compiled layers.
+CutPreference cut_preference_of(std::span<const Node> nodes) {
+  CutPreference strongest;
+  for (const Node& node : nodes) {
+    if (node.fragment->is_costly && !node.collective) return {};
+    strongest = std::ranges::max(strongest, cut_preference_of(node), {}, &CutPreference::strength);
+  }
+  return strongest;
 }
 
 bool starts_op(std::span<const Node> nodes, size_t i) {
@@ -75,8 +87,13 @@ std::vector<size_t> Cutter::cut(std::span<const Node> nodes, runtime::Phase::Kin
       continue;
     }
     const bool is_open = more_follow && end == nodes.size();
-    for (const size_t cut : cut_unsealed(nodes.subspan(begin, end - begin), phase, is_open)) {
-      ends.push_back(begin + cut);
+    const std::span<const Node> unsealed = nodes.subspan(begin, end - begin);
+    const bool has_neighbour = unsealed.size() < nodes.size();
+    const CutPreference side = has_neighbour ? cut_preference_of(unsealed) : CutPreference();
+    if (side.strength > 0 && side.is_after && begin > 0) {
+      ends.back() = end;
+    } else if (side.strength == 0 || end == nodes.size()) {
+      for (const size_t cut : cut_unsealed(unsealed, phase, is_open)) ends.push_back(begin + cut);
     }
   }
   return ends;

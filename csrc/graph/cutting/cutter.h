@@ -9,8 +9,9 @@ namespace torch_pjrt::graph {
 
 class Cutter {
  public:
-  // The end of each program, before any forced cuts. A sealed node is a program of its own. If more
-  // nodes will follow, the last end may be short of the whole.
+  // The end of each program, before any forced cuts. A sealed node shares its program only with
+  // collectives that it can overlap. If more nodes will follow, the last end may be short of the
+  // whole.
   std::vector<size_t> cut(std::span<const Node> nodes, runtime::Phase::Kind phase,
                           bool more_follow);
 

@@ -29,15 +29,37 @@ size_t end_of_op(std::span<const Node> nodes, size_t i) {
   return i + 1;
 }
 
-// A program spans the devices of one group. And no rank may be sent what came from a bad index, so
-// a collective comes after the program whose check its operand depends on.
+// The groups of a program must form a mesh, and a collective through the host is no program.
+void add_groups(std::span<const Node> nodes, std::vector<Conflict>& conflicts) {
+  std::vector<std::pair<const runtime::Group*, size_t>> groups;  // Each with its last node.
+  for (size_t i = 0; i < nodes.size(); ++i) {
+    if (!nodes[i].collective) continue;
+    const runtime::Group* group = nodes[i].collective->group.get();
+    if (group->replicas().devices.empty()) {
+      if (i > 0) conflicts.push_back({i - 1, i, i});
+      if (i + 1 < nodes.size()) conflicts.push_back({i, i + 1, i + 1});
+      continue;
+    }
+    // Those that came before this group's last node were compared with it then.
+    const auto own = std::ranges::find(groups, group, [](auto& each) { return each.first; });
+    for (const auto& [other, last] : groups) {
+      const bool is_compared = own != groups.end() && last <= own->second;
+      if (!is_compared && !form_mesh(other->replicas(), group->replicas())) {
+        conflicts.push_back({last, i, i});
+      }
+    }
+    (own == groups.end() ? groups.emplace_back() : *own) = {group, i};
+  }
+}
+
+// No rank may be sent what came from a bad index, so a collective comes after the program whose
+// check its operand depends on.
 void add_collectives(std::span<const Node> nodes, std::vector<Conflict>& conflicts) {
   if (std::ranges::none_of(nodes, [](const Node& node) { return node.collective != nullptr; })) {
     return;
   }
   // In this pass, `index` is the last node with checks that a value depends on.
   const uint64_t pass = new_pass();
-  std::optional<size_t> previous;
   for (size_t i = 0; i < nodes.size(); ++i) {
     const Node& node = nodes[i];
     int32_t checked = node.fragment->checks.empty() ? -1 : static_cast<int32_t>(i);
@@ -48,12 +70,7 @@ void add_collectives(std::span<const Node> nodes, std::vector<Conflict>& conflic
       output->pass = pass;
       output->index = checked;
     }
-    if (!node.collective) continue;
-    if (checked >= 0) conflicts.push_back({static_cast<size_t>(checked), i, i});
-    if (previous && nodes[*previous].collective->group != node.collective->group) {
-      conflicts.push_back({*previous, i, i});
-    }
-    previous = i;
+    if (node.collective && checked >= 0) conflicts.push_back({static_cast<size_t>(checked), i, i});
   }
 }
 
@@ -147,6 +164,7 @@ std::vector<size_t> forced_cuts(std::span<const Node> nodes) {
   if (nodes.size() == 1) return {1};
   std::vector<Conflict> conflicts;
   add_updates(nodes, conflicts);
+  add_groups(nodes, conflicts);
   add_collectives(nodes, conflicts);
   add_repeats(nodes, conflicts);
   add_discards(nodes, conflicts);

@@ -25,9 +25,9 @@ hlo::Value collective_of_equal_ranks(const runtime::GroupCall& call, const hlo::
 
 // With an operand, because XLA would spend seconds folding what follows from a constant.
 FragmentPtr filled(const hlo::Type& type) {
-  const auto fragment = simple_fragment(
-      "placeholder", {{hlo::kI32, {}}},
-      [&](const hlo::Values& x) { return broadcast_to(convert(x[0], type.dtype), type.dims); });
+  const auto fragment = simple_fragment("placeholder", {{hlo::kI32, {}}}, [&](const hlo::Value& x) {
+    return broadcast_to(convert(x, type.dtype), type.dims);
+  });
   fragment->inputs.clear();
   fragment->operands = {hlo::kI32};
   fragment->identify();
@@ -84,7 +84,7 @@ SmallValues::Indices SmallValues::add_op(const FragmentPtr& fragment, const Indi
     Step step{fragment, inputs, {operands.begin(), operands.end()}, 0};
     if (collective != nullptr) {
       FragmentPtr& equal = fragments_[fragment->id];
-      const auto body = [&](auto& x) { return collective_of_equal_ranks(*collective, x[0]); };
+      const auto body = [&](auto& x) { return collective_of_equal_ranks(*collective, x); };
       if (!equal) equal = simple_fragment("placeholder", fragment->inputs, body);
       step.fragment = equal;
     }

@@ -15,7 +15,7 @@ bool is_costly_step(const hlo::Step& step) {
   namespace attr = hlo::attr;
   return step.find<attr::Dot>() || step.find<attr::Convolution>() || step.find<attr::Loop>() ||
          step.find<attr::Sort>() || step.find<attr::Fft>() || step.find<attr::CustomCall>() ||
-         step.find<attr::Call>();
+         step.find<attr::Call>() || step.find<attr::RaggedDot>();
 }
 
 }  // namespace
@@ -52,27 +52,28 @@ void Fragment::change_keys(std::span<uint64_t> operand_bits, const Rekey& rekey)
 
 std::shared_ptr<Fragment> simple_fragment(
     std::string op, const std::vector<hlo::Type>& inputs,
-    const std::function<hlo::Value(const hlo::Values&)>& body) {
+    const std::function<hlo::Value(const hlo::Value&)>& body) {
   hlo::Function function;
-  hlo::Values parameters;
+  hlo::Values parameters, results;
   for (const hlo::Type& type : inputs) parameters.push_back(function.parameter(type));
-  const hlo::Value result = body(parameters);
+  std::ranges::transform(parameters, std::back_inserter(results), body);
   auto fragment = std::make_shared<Fragment>();
   fragment->op = std::move(op);
   fragment->codes = {
-      std::make_shared<Code>(function.tape(parameters, {result}), runtime::PlatformKind::kOther)};
+      std::make_shared<Code>(function.tape(parameters, results), runtime::PlatformKind::kOther)};
   fragment->inputs = inputs;
-  fragment->results = {result.type()};
+  fragment->results = types_of(results);
   fragment->identify();
   return fragment;
 }
 
-FragmentPtr collective_fragment(const hlo::Collective& collective, const hlo::Type& operand,
-                                const std::vector<hlo::Dims>& groups, std::vector<int> devices) {
+FragmentPtr collective_fragment(const runtime::GroupCall& call) {
+  const runtime::ReplicaGroups& replicas = call.group->replicas();
   const std::shared_ptr<Fragment> fragment = simple_fragment(
-      "collective", {operand}, [&](const hlo::Values& x) { return collective.emit(x[0], groups); });
+      "collective", call.operands,
+      [&](const hlo::Value& x) { return call.collective.emit(x, replicas.groups); });
   fragment->is_collective = true;
-  fragment->devices = std::move(devices);
+  fragment->devices = replicas.devices;
   fragment->identify();
   return fragment;
 }

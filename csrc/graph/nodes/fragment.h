@@ -7,8 +7,8 @@
 
 #include "base/error.h"
 #include "graph/nodes/call_site.h"
+#include "runtime/group.h"
 #include "runtime/platform_kind.h"
-#include "stablehlo/builders/collective.h"
 #include "stablehlo/passes/skeleton.h"
 
 namespace torch_pjrt::graph {
@@ -96,12 +96,10 @@ struct Fragment {
 using FragmentPtr = std::shared_ptr<const Fragment>;
 using Fragments = std::vector<FragmentPtr>;
 
-// Of one result, with no operands, and the same on every platform.
-std::shared_ptr<Fragment> simple_fragment(
-    std::string op, const std::vector<hlo::Type>& inputs,
-    const std::function<hlo::Value(const hlo::Values&)>& body);
+// With no operands, and the same on every platform. Each input gives a result, by `body`.
+std::shared_ptr<Fragment> simple_fragment(std::string op, const std::vector<hlo::Type>& inputs,
+                                          const std::function<hlo::Value(const hlo::Value&)>& body);
 
-FragmentPtr collective_fragment(const hlo::Collective& collective, const hlo::Type& operand,
-                                const std::vector<hlo::Dims>& groups, std::vector<int> devices);
+FragmentPtr collective_fragment(const runtime::GroupCall& call);
 
 }  // namespace torch_pjrt::graph

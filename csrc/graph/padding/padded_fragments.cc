@@ -111,8 +111,9 @@ bool is_affordable(const Fragments& leaves, const Variation& variation, const Di
           varies = varies || symbol >= 0;
         }
         const auto item = static_cast<double>(byte_size(array.dtype));
-        const double most = buckets == Buckets::kWide ? kTinyBytes / item
-                                                      : (kMaxGrowth * exact) + (kFreeBytes / item);
+        double most = (kMaxGrowth * exact) + (kFreeBytes / item);
+        if (buckets == Buckets::kWide) most = kTinyBytes / item;
+        if (buckets == Buckets::kShared) most = INT32_MAX;
         // The padding rules count elements in 32 bits.
         if (varies && padded > std::min<double>(most, INT32_MAX)) {
           return false;

@@ -19,6 +19,7 @@ enum class Buckets : uint8_t {
   kWide,   // Few, for arrays so small that their size costs nothing.
   kAhead,  // A size that grows is given room for many steps.
   kTight,
+  kShared,  // A rank pads to any size that another needs, since it would wait for that one anyway.
 };
 
 // It is only a guess about later sequences: any variation that fits a sequence gives right results.

@@ -57,8 +57,13 @@ void LaunchBuilder::start(std::span<const Node> nodes, const Wiring& wiring, uin
   source.flush_number = flush_number;
   source.fragments.reserve(nodes.size());
   for (const Node& node : nodes) source.fragments.push_back(node.fragment);
-  const PaddedFragmentsPtr padded =
-      pads_ ? history_.choose(source.fragments, wiring, flush_number) : nullptr;
+  GroupSizes::Choice shared;
+  if (pads_ && !source.devices().empty())
+    shared = group_sizes_.choose(source.fragments, flush_number);
+  launch.sizes = std::move(shared.exchange);
+  const PaddedFragmentsPtr padded = shared.padded || !pads_
+                                        ? shared.padded
+                                        : history_.choose(source.fragments, wiring, flush_number);
   if (padded) {
     source.is_padded = true;
     source.fragments = padded->fragments;
@@ -82,7 +87,10 @@ void LaunchBuilder::start(std::span<const Node> nodes, const Wiring& wiring, uin
       const hlo::Type& wanted = source.fragments[n]->inputs[i];
       launch.inputs.push_back(
           padded || value.padding ? input_buffer(value, fragment.inputs[i], wanted) : value.cell);
-      if (value.padding && value.padding->padded != wanted) {
+      if (!value.padding || value.padding->padded == wanted) continue;
+      if (shared.padded) {  // Its padding is this rank's own, and must not show in the program.
+        launch.inputs.back() = change_padding(value.cell, value.padding->padded, wanted);
+      } else {
         source.inputs_with_other_padding[*input] = value.padding->padded;
       }
     }
@@ -112,7 +120,25 @@ void LaunchBuilder::start(std::span<const Node> nodes, const Wiring& wiring, uin
   }
   if (runtime::tracer.is_on()) launch.span = span_of(nodes, source.sites);
   set_program(launch, std::move(source), cache_, false);
+  submit(std::move(launch));
+}
+
+// Any other launch might fail on this rank alone, so it ends a series.
+void LaunchBuilder::submit(runtime::Launch launch) {
+  const bool joins = !launch.collectives.empty() && launch.program.valid() &&
+                     !(launch.sizes && launch.sizes->own.is_review);
+  if (!joins || (series_ && !series_->admits(launch))) end_series();
+  if (joins) {
+    if (!series_) series_ = std::make_shared<runtime::LaunchSeries>();
+    series_->add(launch);
+    launch.series = series_;
+  }
+  if (!launch.checks.empty()) end_series();
   launcher_.launch(std::move(launch));
+}
+
+void LaunchBuilder::end_series() {
+  if (series_) std::exchange(series_, nullptr)->close();
 }
 
 // A small write copies its whole storage if something else still holds the old values.
@@ -139,6 +165,7 @@ runtime::CellPtr LaunchBuilder::input_buffer(Value& value, const hlo::Type& logi
   // A batch of a new length must compile nothing, and nor should a small value that passes between
   // an exact program and a padded one. So the host changes their padding.
   const bool is_small = value.bytes <= kLaunchBytes;
+  if ((wanted == logical) == (value.padding != nullptr)) end_series();
   if (wanted == logical && value.padding) {
     const PaddingPtr padding = std::exchange(value.padding, nullptr);
     value.cell = is_small ? launcher_.repack_on_host(value.cell, padding->padded, logical,
@@ -156,7 +183,7 @@ runtime::CellPtr LaunchBuilder::change_padding(runtime::CellPtr cell, const hlo:
                                                const hlo::Type& to) {
   ProgramText source;
   source.fragments = {
-      simple_fragment("padding", {from}, [&](const hlo::Values& x) { return fit(x[0], to.dims); })};
+      simple_fragment("padding", {from}, [&](const hlo::Value& x) { return fit(x, to.dims); })};
   source.inputs = {~0};
   source.sites = {kUnknownSite};
   source.outputs = source.donors = {0};
@@ -169,7 +196,7 @@ runtime::CellPtr LaunchBuilder::change_padding(runtime::CellPtr cell, const hlo:
     listeners_.journal->note_launch(source, {}, {}, {}, launch.live_bytes);
   }
   set_program(launch, std::move(source), cache_, false);
-  launcher_.launch(std::move(launch));
+  submit(std::move(launch));
   return result;
 }
 

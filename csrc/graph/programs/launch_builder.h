@@ -1,6 +1,7 @@
 // Turns consecutive nodes into a launch: which results it keeps, what it donates, and its key.
 #pragma once
 
+#include "graph/padding/group_sizes.h"
 #include "graph/padding/size_history.h"
 #include "graph/programs/journal.h"
 #include "graph/programs/program_cache.h"
@@ -24,6 +25,18 @@ struct Listeners {
 
 class LaunchBuilder {
  public:
+  // The launches that are made while it lives may form a series.
+  class Flush {
+   public:
+    explicit Flush(LaunchBuilder& builder) : builder_(builder) {}
+    ~Flush() { builder_.end_series(); }
+    Flush(const Flush&) = delete;
+    Flush& operator=(const Flush&) = delete;
+
+   private:
+    LaunchBuilder& builder_;
+  };
+
   LaunchBuilder(runtime::Launcher& launcher, bool pads, Listeners listeners)
       : launcher_(launcher), pads_(pads), listeners_(listeners), cache_(launcher) {}
 
@@ -36,6 +49,8 @@ class LaunchBuilder {
  private:
   void start(std::span<const Node> nodes, const Wiring& wiring, uint64_t flush_number,
              runtime::Launch launch);
+  void submit(runtime::Launch launch);
+  void end_series();
   void note_forced_copies(std::span<const Node> nodes, const ProgramText& source);
   runtime::CellPtr input_buffer(Value& value, const hlo::Type& logical, const hlo::Type& wanted);
   runtime::CellPtr change_padding(runtime::CellPtr cell, const hlo::Type& from,
@@ -45,6 +60,8 @@ class LaunchBuilder {
   bool pads_;
   const Listeners listeners_;
   SizeHistory history_;
+  GroupSizes group_sizes_;
+  std::shared_ptr<runtime::LaunchSeries> series_;
   ProgramCache cache_;
   CallSite last_site_ = kUnknownSite;
 };

@@ -71,7 +71,9 @@ class Splitter {
       text.sites.push_back(whole_.sites[next_]);
       for (const hlo::Type& type : fragment.inputs) {
         const int32_t id = whole_.inputs[next_input_++];
-        if (!results.contains(id) && parameters.try_emplace(id, ~std::ssize(parameters)).second) {
+        // Whether two operands of a collective are one value may differ from rank to rank.
+        if (!results.contains(id) && (is_collective || !parameters.contains(id))) {
+          parameters[id] = static_cast<int32_t>(~std::ssize(launch.inputs));
           launch.inputs.push_back(values_[id].cell);
           if (values_[id].type != type)
             text.inputs_with_other_padding[parameters[id]] = values_[id].type;

@@ -56,7 +56,10 @@ void seal(std::vector<Node>& nodes, const Sealing& sealing) {
 
   std::vector<Node> sealed;
   for_each_program(nodes, program_ends(nodes, sealing), [&](std::span<Node> program) {
-    if (leaves_short && program.size() < kShortestProgram) {
+    // A collective needs a node of its own, to hold its number in the group.
+    const bool has_collective =
+        std::ranges::any_of(program, [](const Node& node) { return node.collective != nullptr; });
+    if (has_collective || (leaves_short && program.size() < kShortestProgram)) {
       std::ranges::move(program, std::back_inserter(sealed));
     } else {
       sealed.push_back(sealed_node(program));

@@ -59,32 +59,73 @@ void describe_groups(const Value& x, int64_t groups, int64_t columns, bool reads
                    elements * byte_size(x.dtype())});
 }
 
-// Each group of rows of `x` times its own matrix, whose dimension `contracted` is summed over.
-// Rows past the last group give zeros.
-Value by_rows(const Value& x, const Value& matrices, int64_t contracted, const Value& ends,
-              DType dtype) {
-  check(matrices.size(0) == ends.numel(), "matrix batch sizes have to match: got ",
-        matrices.size(0), " matrices and ", ends.numel(), " offsets");
-  const Value init = constant(0, dtype, {x.size(0), matrices.size(3 - contracted)});
-  if (ends.numel() > 0) describe_groups(x, ends.numel(), init.size(1), true);
+Value tiles_by_rows(const Value& x, const Value& matrices, int64_t contracted, const Value& ends) {
+  const Value init = constant(0, x.dtype(), {x.size(0), matrices.size(3 - contracted)});
   return for_each_tile(ends, x.size(0), init, [&](const Tile& tile, const Value& out) {
     const Value matrix = squeeze(dynamic_slice_dim(matrices, 0, tile.group, 1), 0);
-    const Value block = convert(dot(tile.of(x), matrix, {{1}, {contracted - 1}}), dtype);
+    const Value block = convert(dot(tile.of(x), matrix, {{1}, {contracted - 1}}), x.dtype());
     return dynamic_update_dim(out, select(tile.in_group, block, tile.of(out)), 0, tile.start);
   });
 }
 
-// x^T y for each group of their rows: the gradient of the matrices above.
-Value by_contraction(const Value& x, const Value& y, const Value& ends) {
+Value tiles_by_contraction(const Value& x, const Value& y, const Value& ends) {
   const Value init = constant(0, op_math(x.dtype()), {ends.numel(), x.size(1), y.size(1)});
   const int64_t rows = std::min(x.size(0), y.size(0));
-  if (ends.numel() > 0) describe_groups(x, ends.numel(), y.size(1), false);
   return for_each_tile(ends, rows, init, [&](const Tile& tile, const Value& out) {
     // Both are masked, since another group's NaN would come through a zero.
     const Value block =
         dot(select(tile.in_group, tile.of(x), 0), select(tile.in_group, tile.of(y), 0), {{0}, {0}});
     return dynamic_update_dim(out, dynamic_slice_dim(out, 0, tile.group, 1) + block, 0, tile.group);
   });
+}
+
+Rule<Value(const Value&, const Value&, int64_t, const Value&)> rows_rule(tiles_by_rows);
+Rule<Value(const Value&, const Value&, const Value&)> contraction_rule(tiles_by_contraction);
+
+// The dtypes for which JAX's models use a TPU's own grouped product.
+bool suits_ragged_dot(const Value& x, const Value& y, const Value& ends) {
+  return (x.dtype() == kBF16 || x.dtype() == kF32) && x.numel() > 0 && y.numel() > 0 &&
+         ends.numel() > 0;
+}
+
+Value group_sizes(const Value& ends, int64_t rows) {
+  const Value inside = minimum(maximum(ends, 0), rows);
+  return maximum(inside - pad_dim(inside, constant(0, kI32), 0, 1, -1), 0);
+}
+
+Value only_grouped_rows(const Value& x, const Value& ends) {
+  return select(iota(kI32, {x.size(0), 1}, 0) < index_dim(ends, 0, -1), x, 0);
+}
+
+std::optional<Value> ragged_by_rows(const Value& x, const Value& matrices, int64_t contracted,
+                                    const Value& ends) {
+  if (!suits_ragged_dot(x, matrices, ends)) return std::nullopt;
+  const attr::RaggedDot form{1, contracted, matmul_precision(x.dtype())};
+  return only_grouped_rows(ragged_dot(x, matrices, group_sizes(ends, x.size(0)), form, x.dtype()),
+                           ends);
+}
+const Quirk kTpuRows(rows_rule, PlatformKind::kTpu, ragged_by_rows);
+
+std::optional<Value> ragged_by_contraction(const Value& x, const Value& y, const Value& ends) {
+  if (!suits_ragged_dot(x, y, ends) || x.size(0) != y.size(0)) return std::nullopt;
+  return ragged_dot(only_grouped_rows(x, ends), only_grouped_rows(y, ends),
+                    group_sizes(ends, x.size(0)), {0, 0, matmul_precision(x.dtype())}, x.dtype());
+}
+const Quirk kTpuContraction(contraction_rule, PlatformKind::kTpu, ragged_by_contraction);
+
+// Each group of rows of `x` times its own matrix, whose dimension `contracted` is summed over.
+// Rows past the last group give zeros.
+Value by_rows(const Value& x, const Value& matrices, int64_t contracted, const Value& ends) {
+  check(matrices.size(0) == ends.numel(), "matrix batch sizes have to match: got ",
+        matrices.size(0), " matrices and ", ends.numel(), " offsets");
+  if (ends.numel() > 0) describe_groups(x, ends.numel(), matrices.size(3 - contracted), true);
+  return rows_rule(x, matrices, contracted, ends);
+}
+
+// x^T y for each group of their rows: the gradient of the matrices above.
+Value by_contraction(const Value& x, const Value& y, const Value& ends) {
+  if (ends.numel() > 0) describe_groups(x, ends.numel(), y.size(1), false);
+  return contraction_rule(x, y, ends);
 }
 
 Value checked_ends(const Arg& offsets) {
@@ -114,8 +155,8 @@ Results grouped_mm(const Call& c) {
   const Value a = left.value(), b = right.value();
   if (!left_flat && !right_flat) return convert(matmul(a, b), dtype);
   const Value ends = checked_ends(c["offs"]);
-  if (!right_flat) return by_rows(a, b, 1, ends, dtype);
-  if (!left_flat) return swap_dims(by_rows(swap_dims(b, 0, 1), a, 2, ends, dtype), 0, 1);
+  if (!right_flat) return by_rows(a, b, 1, ends);
+  if (!left_flat) return swap_dims(by_rows(swap_dims(b, 0, 1), a, 2, ends), 0, 1);
   return convert(by_contraction(swap_dims(a, 0, 1), b, ends), dtype);
 }
 

@@ -1,10 +1,12 @@
 #include "runtime/launch/device.h"
 
 #include <iomanip>
+#include <ranges>
 #include <thread>
 #include <utility>
 
 #include "runtime/counters.h"
+#include "runtime/launch/agreement.h"
 #include "runtime/waiting.h"
 
 namespace torch_pjrt::runtime {
@@ -14,6 +16,8 @@ namespace {
 constexpr uint64_t kMaxQueued = 256;
 // A plugin allocates results at launch, so launches in flight hold memory.
 constexpr size_t kMaxRunning = 16;
+// A download holds its buffer, so programs wait rather than get further ahead of the copies.
+constexpr int64_t kMaxDownloadingBytes = int64_t{2} << 30;
 constexpr size_t kMaxUploadedScalars = 256;
 
 PJRT_Buffer_Type buffer_type(hlo::DType dtype) {
@@ -64,6 +68,7 @@ Device::Device(const Platform& platform, Compiler& compiler, int index)
     : client_(platform.client),
       compiler_(compiler),
       index_(index),
+      is_cpu_(platform.kind == PlatformKind::kCpu),
       info_(platform.devices.at(index)) {}
 
 Program Device::compile(std::shared_ptr<const Source> source) {
@@ -121,14 +126,80 @@ void Device::download(const Cell& cell, void* destination, size_t bytes) {
   // A training loop learns of a failed peer where it reads its loss, which came before the
   // gradients' collectives.
   const uint64_t last = std::max<uint64_t>(cell.launch_number, last_collective_);
-  wait_until_issued(last);
+  wait_until_issued(std::max<uint64_t>(last, last_download_));
   in_flight_.retire_through(last);
+  await_downloads();
   // Tensors return to their old values only once the failure has reached all that it will.
   if (unraised_.has_any() || cell.outcome->failure()) synchronize(OtherThreads::kNone);
   raise_if_failed(cell);
   const Timed timed(Span::kTransfer, index_, "Memcpy DtoH");
   if (timed) timed->metadata = {{"bytes", str(bytes)}};
   cell.buffer.download(destination, bytes);
+}
+
+void Device::start_download(CellPtr cell, DownloadPtr download) {
+  download->outcome = cell->outcome;
+  download->launch_number = cell->launch_number;
+  last_download_ = enqueue([this, cell = std::move(cell), download = std::move(download)] {
+    try {
+      if (const FailurePtr failure = cell->outcome->failure()) {
+        if (failure->is_raised) unraised_.add(failure->on_read());
+        return download->finish();
+      }
+      pjrt::Event arrived = cell->buffer.start_download(download->destination, download->bytes);
+      arrived.on_ready([download] {
+        if (download->then) download->then();
+        download->finish();
+      });
+      const std::scoped_lock lock(mutex_);
+      downloads_.emplace_back(download, std::move(arrived));
+    } catch (...) {
+      unraised_.add(std::current_exception());
+      download->finish();
+    }
+    await_downloads(kMaxDownloadingBytes);
+  });
+}
+
+// The plugin may have failed to copy a value that is good.
+bool Device::forget_finished_downloads() {
+  const std::scoped_lock lock(mutex_);
+  for (; !downloads_.empty(); downloads_.pop_front()) {
+    const auto& [download, arrived] = downloads_.front();
+    if (!download->is_done()) return false;
+    try {
+      arrived.wait();
+    } catch (...) {
+      if (!download->outcome->failure()) unraised_.add(std::current_exception());
+    }
+  }
+  return true;
+}
+
+void Device::await_downloads(int64_t bytes_left) {
+  if (last_download_ == 0) return;
+  std::vector<DownloadPtr> awaited;
+  {
+    const std::scoped_lock lock(mutex_);
+    for (const auto& [download, arrived] : std::views::reverse(downloads_)) {
+      bytes_left -= download->bytes;
+      if (bytes_left < 0) awaited.push_back(download);
+    }
+  }
+  for (const DownloadPtr& download : awaited) await(*download);
+  forget_finished_downloads();
+}
+
+FailurePtr Device::await(const Download& download) {
+  wait_until_issued(download.launch_number);
+  in_flight_.retire_through(download.launch_number);
+  try {
+    in_flight_.check_usable();  // If not, the bytes would never come.
+  } catch (...) {
+    return unraised_.add(std::current_exception());
+  }
+  wait_for(download.done);
+  return download.outcome->failure();
 }
 
 void Device::raise_if_failed(const Cell& cell) {
@@ -173,6 +244,7 @@ std::shared_future<Device::Time> Device::mark() {
   std::shared_future<Time> future = reached->get_future();
   enqueue([this, reached] {
     in_flight_.retire(0);
+    await_downloads();
     reached->set_value(std::chrono::steady_clock::now());
   });
   return future;
@@ -203,6 +275,7 @@ void Device::free_memory() {
 void Device::synchronize(OtherThreads others) {
   drain();
   in_flight_.retire(0);
+  await_downloads();
   raise_pending_error(others);
 }
 
@@ -213,7 +286,10 @@ void Device::raise_pending_error(OtherThreads others) {
   std::rethrow_exception(error);
 }
 
-bool Device::is_idle() { return issued_ >= last_launch_ && in_flight_.is_idle(); }
+bool Device::is_idle() {
+  return issued_ >= std::max<uint64_t>(last_launch_, last_download_) && in_flight_.is_idle() &&
+         forget_finished_downloads();
+}
 
 uint64_t Device::enqueue(std::function<void()> step) {
   std::unique_lock lock(mutex_);
@@ -262,9 +338,10 @@ void Device::issue(Launch& launch) {
   // The others are told of a failure too, or they would wait for this rank.
   bool is_agreed = launch.program.valid() || !launch.is_fused;
   if (is_agreed && !launch.collectives.empty()) {
-    const GroupCall& first = *launch.collectives[0];
-    const Proposal proposal{!launch.is_fused, launch.fingerprint, error || inherited};
-    attempt([&] { is_agreed = first.group->agree(first, proposal); });
+    attempt([&] {
+      launch.id = agree_to_launch(launch, error || inherited).value_or(0);
+      is_agreed = launch.id != 0;
+    });
   }
   if (!is_agreed) {
     std::vector<Launch> pieces = launch.dataflow->around_collectives(launch);
@@ -291,6 +368,9 @@ void Device::issue(Launch& launch) {
     // The other ranks raise, so this one must too.
     if (inherited) unraised_.add(inherited->cause, inherited->thread, true);
     for (const CellPtr& output : launch.outputs) fail_output(*output, failure);
+    for (const GroupCallPtr& call : launch.collectives) {
+      if (call->group->is_aborted()) has_lost_group_ = true;
+    }
   }
   counters.collectives += std::ssize(launch.collectives);
   if (launch.is_fused) counters.fused_collectives += std::ssize(launch.collectives);
@@ -303,6 +383,11 @@ void Device::await_inputs(const Launch& launch) {
   // Weights are worth waiting for the whole backward pass, which could fail in any program.
   const bool was_in_optimizer =
       std::exchange(is_in_optimizer_, launch.phase == Phase::kOptimizer && consumes);
+  // XLA:CPU runs independent programs at once, and a collective blocks one of its few threads.
+  if (is_cpu_ && launch.program.valid() && !launch.collectives.empty()) {
+    in_flight_.retire_through(last_issued_collective_);
+    last_issued_collective_ = issued_ + 1;
+  }
   if (is_in_optimizer_ && !was_in_optimizer) return in_flight_.retire(0);
   if (!launch.collectives.empty() ||
       (consumes && in_flight_.has_checks() && !overwrites_after_own_checks(launch))) {
@@ -333,12 +418,17 @@ void Device::fail_output(const Cell& output, const FailurePtr& failure) {
 void Device::exchange_on_host(const Launch& launch) const {
   const GroupCall& call = *launch.collectives[0];
   const Timed timed(Span::kLaunch, index_, call.description);
-  const hlo::Type type = call.collective.result(call.operand, call.group->size());
-  const auto operand = std::make_unique_for_overwrite<std::byte[]>(call.operand.bytes());
-  const auto spare = std::make_unique_for_overwrite<std::byte[]>(type.bytes());
-  launch.inputs[0]->buffer.download(operand.get(), call.operand.bytes());
-  launch.outputs[0]->buffer =
-      std::move(upload(call.group->run_on_host(call, operand.get(), spare.get()), type)->buffer);
+  int64_t bytes = 0;
+  for (const hlo::Type& type : call.operands) bytes += type.bytes();
+  const auto operands = std::make_unique_for_overwrite<std::byte[]>(bytes);
+  std::byte* next = operands.get();
+  for (size_t i = 0; i < call.operands.size(); next += call.operands[i++].bytes()) {
+    launch.inputs[i]->buffer.download(next, call.operands[i].bytes());
+  }
+  call.group->run_on_host(call, operands.get(), [&](size_t i, const std::byte* result) {
+    const hlo::Type type = call.collective.result(call.operands[i], call.group->size());
+    launch.outputs[i]->buffer = std::move(upload(result, type)->buffer);
+  });
 }
 
 void Device::execute(Launch& launch) {
@@ -397,8 +487,7 @@ InFlight::Running Device::start(Launch& launch, const Compiled& compiled) {
   const GroupCallPtr first = launch.collectives.empty() ? nullptr : launch.collectives[0];
   const int64_t began = tracer.is_on() ? Span::now() : 0;
   pjrt::Event done =
-      compiled.executable->execute(arguments, results, first ? info_.handle : nullptr,
-                                   first ? first->group->launch_id(*first) : 0);
+      compiled.executable->execute(arguments, results, first ? info_.handle : nullptr, launch.id);
   for (size_t i = 0; i < launch.outputs.size(); ++i) {
     launch.outputs[i]->buffer = std::move(results[i]);
   }

@@ -32,6 +32,10 @@ class Device final : public Launcher {
   // Waits for the launch that fills the cell, for the last collective and for all before those, and
   // raises their errors.
   void download(const Cell& cell, void* destination, size_t bytes);
+  void start_download(CellPtr cell, DownloadPtr download) override;
+  // Waits for one that has been started, and gives its source's failure or null. It raises nothing,
+  // so any thread may call it.
+  FailurePtr await(const Download& download);
 
   // Waits until the cell can be copied to another chip, and raises if it has failed.
   void prepare_copy(const Cell& cell);
@@ -53,6 +57,8 @@ class Device final : public Launcher {
   bool is_idle();
   // Whether it has ever been given a collective, and so may be waiting for other ranks.
   bool has_peers() const { return has_peers_; }
+  // True once after a launch has failed because its group can no longer be used.
+  bool take_lost_group() { return has_lost_group_ && has_lost_group_.exchange(false); }
 
   std::function<void()> drop_programs = [] {};
   // Called with no lock held, when failures have been marked as raised.
@@ -62,6 +68,10 @@ class Device final : public Launcher {
   uint64_t enqueue(std::function<void()> step);
   void work();
   void wait_until_issued(uint64_t goal);
+  // Whether all had finished.
+  bool forget_finished_downloads();
+  // All but the newest that have this many bytes between them.
+  void await_downloads(int64_t bytes_left = 0);
   void issue(Launch& launch);
   void await_inputs(const Launch& launch);
   void issue_unaffected(Launch& launch);
@@ -78,9 +88,11 @@ class Device final : public Launcher {
   const pjrt::Client& client_;
   Compiler& compiler_;
   const int index_;
+  const bool is_cpu_;
   const pjrt::DeviceInfo& info_;
   mutable MemoryMeter memory_;
   std::atomic<bool> has_peers_;
+  std::atomic<bool> has_lost_group_;
 
   std::mutex mutex_;
   std::condition_variable queued_;
@@ -91,8 +103,11 @@ class Device final : public Launcher {
   std::atomic<uint64_t> last_launch_;  // Marks after it are not work.
   std::atomic<uint64_t> last_collective_;
   bool has_thread_ = false;
+  std::atomic<uint64_t> last_download_;
+  std::deque<std::pair<DownloadPtr, pjrt::Event>> downloads_;
 
-  // The launch thread alone uses these two.
+  // The launch thread alone uses these three.
+  uint64_t last_issued_collective_ = 0;
   bool is_in_optimizer_ = false;
   LruCache<CellPtr> uploaded_words_;
   UnraisedErrors unraised_;

@@ -4,6 +4,7 @@
 #include "runtime/cell.h"
 #include "runtime/compile/compiler.h"
 #include "runtime/group.h"
+#include "runtime/launch/download.h"
 #include "runtime/memory.h"
 #include "runtime/phase.h"
 #include "runtime/tracer.h"
@@ -18,6 +19,8 @@ struct PendingCheck {
 };
 
 struct Launch;
+class LaunchSeries;
+class SizeExchange;
 
 // Which of a program's results depend on which of its inputs and checks.
 class Dataflow {
@@ -52,9 +55,12 @@ struct Launch {
   int64_t new_bytes = 0;   // Of the outputs that take no input's buffer.
   SpanPtr span;            // Its ops and lines, while the tracer is on.
 
-  std::vector<GroupCallPtr> collectives;  // All of one group.
+  std::vector<GroupCallPtr> collectives;  // Their groups form a mesh.
   uint64_t fingerprint = 0;               // Equal on ranks whose programs are.
   bool is_fused = false;                  // It can be split around its collectives.
+  std::shared_ptr<LaunchSeries> series;   // This and the next may be null.
+  std::shared_ptr<SizeExchange> sizes;
+  int id = 0;  // For the plugin, once the ranks have agreed on it.
 };
 
 class Launcher {
@@ -75,6 +81,8 @@ class Launcher {
   // nothing.
   virtual CellPtr repack_on_host(const CellPtr& cell, const hlo::Type& from, const hlo::Type& to,
                                  const Repack& repack) = 0;
+  // The copy starts once the cell is filled. Any later read or wait also waits for it.
+  virtual void start_download(CellPtr cell, DownloadPtr download) = 0;
   virtual MemoryMeter& memory() = 0;
   // The size of the largest storage, if there is a known limit.
   virtual std::optional<int64_t> memory_limit() const = 0;

@@ -26,6 +26,10 @@ class NullLauncher final : public Launcher {
                          const Repack& /*repack*/) override {
     return cell;
   }
+  void start_download(CellPtr cell, DownloadPtr download) override {
+    download->outcome = cell->outcome;
+    download->finish();
+  }
   MemoryMeter& memory() override { return device_.memory(); }
   std::optional<int64_t> memory_limit() const override { return std::nullopt; }
 

@@ -22,6 +22,17 @@ Value dot_general(const Value& left, const Value& right, const DotDims& dims, DT
   return has_one_term ? Value(sums.id(), type, Origin::kProduct) : sums;
 }
 
+Value ragged_dot(const Value& left, const Value& right, const Value& sizes,
+                 const attr::RaggedDot& form, DType result) {
+  check(left.dtype() == right.dtype() &&
+            left.size(form.left_contracted) == right.size(form.right_contracted),
+        left.type(), " and ", right.type(), " cannot be multiplied");
+  const Dims dims = form.left_contracted == 0
+                        ? Dims{sizes.numel(), left.size(1), right.size(1)}
+                        : Dims{left.size(0), right.size(3 - form.right_contracted)};
+  return emit("chlo.ragged_dot", {left, right, sizes}, {result, dims}, form);
+}
+
 Value convolution(const Value& input, const Value& kernel, Window window, const ConvDims& dims,
                   DType result, Precision precision) {
   const Dims in = pick(input.dims(), dims.input), taps = pick(kernel.dims(), dims.kernel);

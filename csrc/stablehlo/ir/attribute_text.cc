@@ -43,11 +43,11 @@ std::string padding(const Window& window) {
              "x2xi64>");
 }
 
-std::string precision_config(Precision precision) {
+std::string precision_config(Precision precision, const char* dialect = "stablehlo") {
   constexpr std::array kNames{"DEFAULT", "HIGH", "HIGHEST"};
-  const char* name = kNames.at(static_cast<size_t>(precision));
-  return str("precision_config = [#stablehlo<precision ", name, ">, #stablehlo<precision ", name,
-             ">]");
+  const std::string each =
+      str("#", dialect, "<precision ", kNames.at(static_cast<size_t>(precision)), ">");
+  return str("precision_config = [", each, ", ", each, "]");
 }
 
 std::string dimension_labels(const Dims& positions, const char* first, const char* second) {
@@ -151,6 +151,13 @@ class Spelling {
                ", lhs_contracting_dimensions = ", a.dims.left_contracted,
                ", rhs_contracting_dimensions = ", a.dims.right_contracted, ">, ",
                precision_config(a.precision));
+  }
+  std::string operator()(const attr::RaggedDot& a) const {
+    return str(precision_config(a.precision, "chlo"),
+               ", ragged_dot_dimension_numbers = #chlo.ragged_dot<lhs_contracting_dimensions = [",
+               a.left_contracted, "], rhs_contracting_dimensions = [", a.right_contracted,
+               "], lhs_ragged_dimensions = [0]",
+               a.left_contracted == 0 ? ">" : ", rhs_group_dimensions = [0]>");
   }
   std::string operator()(const attr::Convolution& a) const {
     const auto& [window, dims, precision] = a;

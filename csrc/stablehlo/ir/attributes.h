@@ -133,6 +133,13 @@ struct Dot {
   DotDims dims;
   Precision precision;
 };
+// The left factor's rows are in groups. If those are summed over, each group gives a matrix, and
+// if not, each has its own matrix on the right.
+struct RaggedDot {
+  int64_t left_contracted;
+  int64_t right_contracted;
+  Precision precision;
+};
 struct Convolution {
   Window window;
   ConvDims dims;
@@ -179,8 +186,8 @@ using Attributes =
                  attr::Constant, attr::Iota, attr::Transpose, attr::Broadcast, attr::Reverse,
                  attr::Slice, attr::DynamicSlice, attr::Concatenate, attr::Pad, attr::Gather,
                  attr::Scatter, attr::Reduce, attr::ReduceWindow, attr::Sort, attr::TopK, attr::Dot,
-                 attr::Convolution, attr::Fft, attr::Cholesky, attr::TriangularSolve,
-                 attr::CustomCall, attr::Call, attr::Replicas, attr::Loop, attr::Branch,
-                 attr::Composite>;
+                 attr::RaggedDot, attr::Convolution, attr::Fft, attr::Cholesky,
+                 attr::TriangularSolve, attr::CustomCall, attr::Call, attr::Replicas, attr::Loop,
+                 attr::Branch, attr::Composite>;
 
 }  // namespace torch_pjrt::hlo

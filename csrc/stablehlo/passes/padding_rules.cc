@@ -212,6 +212,16 @@ Values convolution_rule(PaddedStep& s) {
   return {over_real_taps(input, x, kernel, taps, convolve)};
 }
 
+Values ragged_dot_rule(PaddedStep& s) {
+  const attr::RaggedDot& form = s.step.get<attr::RaggedDot>();
+  const Value left = s.in[0].zeroed({form.left_contracted});
+  const Value right = s.in[1].zeroed({form.right_contracted});
+  if (s.in[2].varies({0}) || left.size(form.left_contracted) != right.size(form.right_contracted)) {
+    PaddedStep::refuse();
+  }
+  return {ragged_dot(left, right, s.in[2].value, form, s.step.results[0].dtype())};
+}
+
 Values bitcast_rule(PaddedStep& s) {
   const Padded& x = s.in[0];
   if (s.out.size() < x.sizes.size() && x.sizes.back().varies()) PaddedStep::refuse();
@@ -223,6 +233,7 @@ Values bitcast_rule(PaddedStep& s) {
 Values apply_padding_rule(PaddedStep& s) {
   static const auto& rules = *new std::map<std::string_view, PaddingRule>{
       {"", elementwise},
+      {"chlo.ragged_dot", ragged_dot_rule},
       {"chlo.top_k", top_k_rule},
       {"stablehlo.bitcast_convert", bitcast_rule},
       {"stablehlo.broadcast_in_dim", padded_broadcast},

@@ -62,7 +62,6 @@ def estimate(run: DryRun, target: dict[str, Any], folder: str) -> dict[str, Any]
             tuned_parts,
             likely - sum(parts),
             starves,
-            run.state.has_fsdp_or_ddp,
         ),
         "host_seconds": host / step.steps,
         "loading_seconds": None if loaded is None else loaded / step.steps,

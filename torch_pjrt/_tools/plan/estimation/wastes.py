@@ -13,10 +13,6 @@ _CURES = {
         "Write into a tensor that already has its final size, such as a static KV cache, in place "
         "of `cat` or `clone`, and keep no other reference to it."
     ),
-    "flat buffers": (
-        "FSDP2 and DDP copy tensors into and out of flat buffers, which this package does not yet "
-        "avoid. More tokens a rank, or `reshard_after_forward=False`, make the copies rarer."
-    ),
     "kernels": (
         "Attention or a grouped product runs as separate ops, not as one kernel. On a TPU, "
         "attention has a kernel if JAX is installed: for bfloat16, heads of 64, 128 or 256, "
@@ -27,8 +23,8 @@ _CURES = {
         "them, and so does reading values less often."
     ),
     "collectives": (
-        "A collective overlaps only the work of its own program. Prefetch the next layer's gather "
-        "with `set_modules_to_forward_prefetch`, or give each rank more tokens."
+        "A collective overlaps only the work of its own program. Give each rank more tokens, or "
+        "shard over fewer ranks and replicate over the rest."
     ),
     "host": "The chip waits for Python. Read values less often, compile, or use a larger batch.",
     "loading": "The chip waits for data. Give the DataLoader more workers.",
@@ -42,7 +38,6 @@ def wastes(
     tuned: list[float],
     idle: float,
     starves: bool,
-    has_flat_buffers: bool,
 ) -> list[dict[str, Any]]:
     """The largest first. They add up to the difference between the two times."""
     saved = [before - after for before, after in zip(today, tuned, strict=True)]
@@ -55,8 +50,7 @@ def wastes(
     rows = []
     for kind, own in parts.items():
         lines = costliest_lines([(op, sum(times[i] for i in own)) for op, times in op_parts])
-        cure = _CURES["flat buffers" if kind == "copies" and has_flat_buffers else kind]
-        rows.append(_row(kind, sum(saved[i] for i in own), cure, lines[0] if lines else {}))
+        rows.append(_row(kind, sum(saved[i] for i in own), _CURES[kind], lines[0] if lines else {}))
     reads = Counter(
         (e.site, e.library_line) for e in step.entries if e.kind in ("read", "placeholder")
     )

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.engines import models
+from tests.engines.vllm import models
 from tests.support import run_for_json, run_python
 
 pytestmark = pytest.mark.slow

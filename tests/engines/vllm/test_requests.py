@@ -8,8 +8,8 @@ import pytest
 import torch
 import transformers
 
-from tests.engines import models
-from tests.engines.server import Server, at_once
+from tests.engines.vllm import models
+from tests.engines.vllm.server import Server, at_once
 
 pytestmark = pytest.mark.slow
 

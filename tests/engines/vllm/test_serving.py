@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.conformance.job import QUICK_XLA_FLAGS
-from tests.engines import models
-from tests.engines.server import Server, at_once
+from tests.engines.vllm import models
+from tests.engines.vllm.server import Server, at_once
 
 # Twelve pages hold less than two of the requests below, so they preempt one another.
 CROWDED = (

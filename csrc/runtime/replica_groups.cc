@@ -1,10 +1,10 @@
-#include "distributed/replica_groups.h"
+#include "runtime/replica_groups.h"
 
 #include <algorithm>
 #include <numeric>
 #include <set>
 
-namespace torch_pjrt::distributed {
+namespace torch_pjrt::runtime {
 
 ReplicaGroups replica_groups_of(const std::vector<int>& members, int slice_size) {
   const int size = static_cast<int>(members.size());
@@ -29,4 +29,22 @@ ReplicaGroups replica_groups_of(const std::vector<int>& members, int slice_size)
   return replicas;
 }
 
-}  // namespace torch_pjrt::distributed
+// Any two groups of `a` must meet the same groups of `b`, or have none in common.
+bool form_mesh(const ReplicaGroups& a, const ReplicaGroups& b) {
+  if (a.devices.empty() || a.devices != b.devices) return false;
+  std::vector<size_t> group_in_b(b.devices.size());
+  for (size_t i = 0; i < b.groups.size(); ++i) {
+    for (const int64_t replica : b.groups[i]) group_in_b[replica] = i;
+  }
+  std::set<std::set<size_t>> distinct;
+  for (const hlo::Dims& group : a.groups) {
+    std::set<size_t> met;
+    for (const int64_t replica : group) met.insert(group_in_b[replica]);
+    distinct.insert(std::move(met));
+  }
+  size_t total = 0;
+  for (const std::set<size_t>& met : distinct) total += met.size();
+  return total == b.groups.size();
+}
+
+}  // namespace torch_pjrt::runtime

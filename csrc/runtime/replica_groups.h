@@ -5,7 +5,7 @@
 
 #include "stablehlo/ir/type.h"
 
-namespace torch_pjrt::distributed {
+namespace torch_pjrt::runtime {
 
 struct ReplicaGroups {
   std::vector<int> devices;       // A replica for each. None for a group that uses the host.
@@ -16,4 +16,8 @@ struct ReplicaGroups {
 // or one that the group's does not divide, the span is the members alone.
 ReplicaGroups replica_groups_of(const std::vector<int>& members, int slice_size);
 
-}  // namespace torch_pjrt::distributed
+// Whether one program can hold both's collectives. They must span the same devices, and be axes of
+// a mesh, or one must divide the other.
+bool form_mesh(const ReplicaGroups& a, const ReplicaGroups& b);
+
+}  // namespace torch_pjrt::runtime
