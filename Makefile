@@ -49,7 +49,7 @@ test-engines-quick: $(VLLM)/installed
 test-engines: test-vllm test-torchtitan
 
 test-torchtitan: $(TITAN)/installed
-	$(ISOLATED) $(TITAN)/bin/python -m pytest -m '' tests/engines/titan $(ARGS)
+	$(ISOLATED) $(TITAN)/bin/python -m pytest --disable-plugin-autoload -m '' tests/engines/titan $(ARGS)
 
 test-vllm: $(VLLM)/installed
 	$(BIN)/hf download --quiet $(MODEL) --include '*.json' --include '*.safetensors'

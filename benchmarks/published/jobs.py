@@ -52,6 +52,7 @@ class Job:
     # computed again. Offloading to the host counts as keeping.
     kept: str = ""
     tensor_parallel: int = 1
+    expert_parallel: int = 1
     is_compiled: bool = False
     decodes: str = ""  # The dtype of the weights and the cache, if it decodes and does not train.
     peak_gib: float | None = None
@@ -194,4 +195,8 @@ JOBS = {
     "llama-405b-7x": Job(
         "Llama 3.1 405B", "MaxText", "tpu7x-512", LLAMA_405B, 3, 8192, 98.34, "key value down"
     ),
+}
+# Nobody has published these, so they only compare `step_seconds` with `tuned_seconds`.
+VARIANTS = {
+    "mixtral-ep": replace(JOBS["mixtral"], label="Mixtral 8x7B, EP 8", expert_parallel=8),
 }

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from benchmarks.published.jobs import Experts, Model
+from torch_pjrt._device import ExpertRouting
 
 # A dense layer's products, in the order in which it computes them.
 PRODUCTS = ("query", "key", "value", "out", "gate", "up", "down")
@@ -99,39 +100,54 @@ class Dense(nn.Module):
         return self.down(F.silu(self.gate(x)) * self.up(x))
 
 
-class Mixture(nn.Module):
-    def __init__(self, width: int, experts: Experts) -> None:
+class OwnExperts(nn.Module):
+    def __init__(self, count: int, width: int, inner: int) -> None:
         super().__init__()
-        self.experts, self.router = experts, linear(width, experts.count)
-        self.gate, self.up = (
-            nn.Parameter(torch.empty(experts.count * width, experts.inner)) for _ in "gu"
-        )
-        self.down = nn.Parameter(torch.empty(experts.count * experts.inner, width))
+        self.count = count
+        self.gate, self.up = (nn.Parameter(torch.empty(count * width, inner)) for _ in "gu")
+        self.down = nn.Parameter(torch.empty(count * inner, width))
+
+    def forward(self, x: Tensor, multiply: Any) -> Any:
+        gate, up, down = (w.unflatten(0, (self.count, -1)) for w in (self.gate, self.up, self.down))
+        return multiply(F.silu(multiply(x, gate)) * multiply(x, up), down)
+
+
+class Mixture(nn.Module):
+    """Each rank of `group` holds its own share of the experts."""
+
+    def __init__(self, width: int, experts: Experts, group: Any) -> None:
+        super().__init__()
+        self.experts, self.router, self.group = experts, linear(width, experts.count), group
+        self.own = OwnExperts(experts.count // (group.size() if group else 1), width, experts.inner)
         self.shared = Dense(width, experts.shared * experts.inner) if experts.shared else None
 
     def forward(self, x: Tensor) -> Tensor:
         weights, chosen = self.router(x).softmax(-1).topk(self.experts.chosen)
         y = (
             self._dropping(x, weights, chosen)
-            if self.experts.capacity
+            if self.experts.capacity and not self.group
             else self._sorted(x, weights, chosen)
         )
         return y + self.shared(x) if self.shared else y
-
-    def _apply_each(self, x: Tensor, multiply: Any) -> Any:
-        gate, up, down = (
-            w.unflatten(0, (self.experts.count, -1)) for w in (self.gate, self.up, self.down)
-        )
-        return multiply(F.silu(multiply(x, gate)) * multiply(x, up), down)
 
     def _sorted(self, x: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
         experts, order = chosen.flatten().int().sort()
         every = torch.arange(self.experts.count, dtype=torch.int32, device=x.device)
         ends = torch.searchsorted(experts, every, right=True, out_int32=True)
         rows = x.flatten(0, 1).index_select(0, order // self.experts.chosen)
-        rows = self._apply_each(rows, lambda a, b: torch._grouped_mm(a, b, ends))
+        rows = (self._on_their_ranks if self.group else self._here)(rows, ends)
         rows = rows.index_select(0, order.argsort()).view(*weights.shape, -1)
         return (rows * weights[..., None]).sum(2)
+
+    def _here(self, rows: Tensor, ends: Tensor) -> Any:
+        return self.own(rows, lambda a, b: torch._grouped_mm(a, b, ends))
+
+    def _on_their_ranks(self, rows: Tensor, ends: Tensor) -> Any:
+        capacity = int((self.experts.capacity or 1) * len(rows) / self.group.size())
+        counts = ends.diff(prepend=ends.new_zeros(1))
+        routing = ExpertRouting(counts, len(rows), self.group, capacity=capacity)
+        own_ends = routing.counts.cumsum(0, dtype=torch.int32)
+        return routing.combine(self._here(routing.dispatch(rows), own_ends))
 
     def _dropping(self, x: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
         """Each expert takes a fixed number of each sequence's tokens, by products with masks."""
@@ -143,14 +159,14 @@ class Mixture(nn.Module):
             place == torch.arange(places, dtype=torch.int32, device=x.device)
         )
         rows = torch.einsum("bsec,bsm->ebcm", (combine > 0).type_as(x), x)
-        rows = self._apply_each(rows.flatten(1, 2), torch.bmm).view_as(rows)
+        rows = self.own(rows.flatten(1, 2), torch.bmm).view_as(rows)
         return torch.einsum("ebcm,bsec->bsm", rows, combine)
 
 
 class Layer(nn.Module):
     """Between its two halves, each rank of `group` holds its own share of the tokens."""
 
-    def __init__(self, model: Model, number: int, group: Any) -> None:
+    def __init__(self, model: Model, number: int, group: Any, expert_group: Any = None) -> None:
         super().__init__()
         self.group, ranks = group, group.size() if group else 1
         self.norms = nn.ModuleList(nn.RMSNorm(model.width) for _ in range(2))
@@ -162,7 +178,7 @@ class Layer(nn.Module):
         )
         is_sparse = model.experts and number >= model.experts.dense_layers
         self.mlp = (
-            Mixture(model.width, model.experts)
+            Mixture(model.width, model.experts, expert_group)
             if model.experts and is_sparse
             else Dense(model.width, model.inner // ranks)
         )

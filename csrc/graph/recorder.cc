@@ -31,6 +31,13 @@ void Recorder::begin_op(Phase phase) {
   continue_phase(phase);
 }
 
+runtime::SizeExchange::Outcome Recorder::awaited_by_op(Phase phase) {
+  if (phase == phase_ && pending_ops_ < kMaxPendingOps && uploaded_bytes_ <= kMaxUploadedBytes) {
+    return {};
+  }
+  return launches_.group_sizes().awaited_by(flush_number_, phase_.kind);
+}
+
 void Recorder::continue_phase(Phase phase) {
   if (phase != phase_) flush();
   phase_ = phase;

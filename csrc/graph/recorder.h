@@ -22,7 +22,9 @@ class Recorder {
 
   // Call before taking the op's inputs: a reference held here would count as a use.
   void begin_op(Phase phase);
-  // The same, but however much is pending, it starts work only if the phase changes.
+  // What `begin_op` would wait for with the caller's locks held. It is mostly invalid.
+  runtime::SizeExchange::Outcome awaited_by_op(Phase phase);
+  // Like `begin_op`, but however much is pending, it starts work only if the phase changes.
   void continue_phase(Phase phase);
   // The same, in the phase of the last op.
   void next_op() { ++op_number_; }

@@ -50,6 +50,12 @@ void raise_if_interrupted() {
   throw std::move(error);
 }
 
+void run_without_lock(const std::function<void()>& step) {
+  std::optional<py::gil_scoped_release> released;
+  if (PyGILState_Check() != 0) released.emplace();
+  step();
+}
+
 // After Ctrl-C, the exit does not wait for the work that the user gave up on.
 std::vector<std::string> shut_down(bool is_interrupted) {
   if (!backend::is_open()) return {};
@@ -134,7 +140,7 @@ void bind_settings(py::module_& module) {
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
-  backend::python_hooks = {open_from_python, user_line, log_in_python};
+  backend::python_hooks = {open_from_python, user_line, log_in_python, run_without_lock};
   runtime::check_interrupt = raise_if_interrupted;
   backend::count_transforms = count_transforms;
   backend::register_lowerings();

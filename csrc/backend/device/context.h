@@ -53,6 +53,7 @@ struct PythonHooks {
   void (*open)();
   graph::CallSite (*call_site)();
   void (*log)(const std::string&);
+  void (*run_without_lock)(const std::function<void()>&);  // This one releases it, if it is held.
 };
 inline PythonHooks python_hooks;
 

@@ -4,6 +4,7 @@
 
 #include "backend/device/dtypes.h"
 #include "ops/core/view.h"
+#include "runtime/waiting.h"
 
 namespace torch_pjrt::backend {
 namespace {
@@ -13,14 +14,23 @@ enum ViewKey : uint8_t { kReadKey = 1, kWriteKey = 2 };
 
 thread_local Recording::Observer* observer = nullptr;
 
-// A backward pass may be on a thread of autograd's that others share, so it never waits here.
-Queue& after_queue_limit(Queue& queue, graph::Phase phase) {
-  if (phase.kind != graph::Phase::kBackward) queue.device.limit_queue_depth();
+void attend_to_peers(Queue& queue, graph::Phase phase) {
+  std::unique_lock lock(queue.mutex);
+  const runtime::SizeExchange::Outcome awaited = queue.recorder.awaited_by_op(phase);
+  lock.unlock();
+  // DTensor calls ops with Python's lock held.
+  if (awaited.valid()) python_hooks.run_without_lock([&] { runtime::wait_for(awaited); });
   // A loop that never reads would otherwise go on without the other ranks.
   if (phase.kind == graph::Phase::kForward && observer == nullptr &&
       queue.device.take_lost_group()) {
     queue.synchronize();
   }
+}
+
+// A backward pass may be on a thread of autograd's that others share, so it never waits here.
+Queue& after_queue_limit(Queue& queue, graph::Phase phase) {
+  if (phase.kind != graph::Phase::kBackward) queue.device.limit_queue_depth();
+  if (queue.device.has_peers()) attend_to_peers(queue, phase);
   return queue;
 }
 

@@ -35,7 +35,8 @@ void GroupSizes::Known::learn(const Fragments& leaves, const runtime::SizeExchan
   variation.emplace(leaves, samples);
 }
 
-GroupSizes::Choice GroupSizes::choose(const Fragments& sequence, uint64_t flush_number) {
+GroupSizes::Choice GroupSizes::choose(const Fragments& sequence, uint64_t flush_number,
+                                      runtime::Phase::Kind phase) {
   const Fragments leaves = leaves_of(sequence);
   const Dims numbers = numbers_of(leaves);
   uint64_t skeleton = skeleton_of(leaves);
@@ -55,7 +56,7 @@ GroupSizes::Choice GroupSizes::choose(const Fragments& sequence, uint64_t flush_
   known->recent_largest = larger_of(numbers, known->recent_largest);
   const auto exchange = std::make_shared<runtime::SizeExchange>(
       skeleton, runtime::SizeExchange::Range{numbers, known->recent_largest, is_review});
-  known->outcomes.push_back(exchange->outcome());
+  last_in_phase_[phase] = {flush_number, known->outcomes.emplace_back(exchange->outcome())};
   return {pad(sequence, *known, numbers), exchange};
 }
 

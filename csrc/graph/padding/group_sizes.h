@@ -17,7 +17,12 @@ class GroupSizes {
 
   // It waits until the ranks have agreed on this program's launches of earlier flushes. The choice
   // would otherwise depend on time.
-  Choice choose(const Fragments& sequence, uint64_t flush_number);
+  Choice choose(const Fragments& sequence, uint64_t flush_number, runtime::Phase::Kind phase);
+  // Once this is ready, the programs of that phase mostly need no such wait. It may be invalid.
+  runtime::SizeExchange::Outcome awaited_by(uint64_t flush_number, runtime::Phase::Kind phase) {
+    const auto& [flush, outcome] = last_in_phase_[phase];
+    return flush < flush_number ? outcome : runtime::SizeExchange::Outcome();
+  }
 
  private:
   // Of the programs that have one skeleton and the same collectives.
@@ -37,6 +42,8 @@ class GroupSizes {
   PaddedFragmentsPtr pad(const Fragments& sequence, const Known& known, const hlo::Dims& numbers);
 
   LruCacheByHash<Known> known_;
+  std::map<runtime::Phase::Kind, std::pair<uint64_t, runtime::SizeExchange::Outcome>>
+      last_in_phase_;
   LruCache<PaddedFragmentsPtr> padded_;
   PaddedCodes padded_codes_;
 };

@@ -59,7 +59,7 @@ void LaunchBuilder::start(std::span<const Node> nodes, const Wiring& wiring, uin
   for (const Node& node : nodes) source.fragments.push_back(node.fragment);
   GroupSizes::Choice shared;
   if (pads_ && !source.devices().empty())
-    shared = group_sizes_.choose(source.fragments, flush_number);
+    shared = group_sizes_.choose(source.fragments, flush_number, launch.phase);
   launch.sizes = std::move(shared.exchange);
   const PaddedFragmentsPtr padded = shared.padded || !pads_
                                         ? shared.padded

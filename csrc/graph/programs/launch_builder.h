@@ -44,6 +44,7 @@ class LaunchBuilder {
   void launch(std::span<Node> nodes, uint64_t flush_number, runtime::Phase::Kind phase);
   void declare_bucket(const std::vector<Fragments>& samples) { history_.declare(samples); }
   void use_exact_sizes() { pads_ = false; }
+  GroupSizes& group_sizes() { return group_sizes_; }
   ProgramCache& cache() { return cache_; }
 
  private:

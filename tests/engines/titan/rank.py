@@ -10,6 +10,7 @@ import types
 
 import torch
 import torch.nn.functional as F
+from torch.distributed.fsdp import FSDPModule
 from torch.nn.attention.flex_attention import create_mask
 
 
@@ -29,6 +30,13 @@ def use_the_cpu():
     for name in ("memory_stats", "reset_peak_memory_stats", "empty_cache"):
         setattr(torch.cpu, name, lambda *_: {})
     torch.distributed.tensor._random.manual_seed = lambda *_: None
+    set_factor = FSDPModule.set_gradient_divide_factor
+
+    def set_factor_for_gloo(module, factor):
+        module.set_force_sum_reduction_for_comms(True)
+        set_factor(module, factor)
+
+    FSDPModule.set_gradient_divide_factor = set_factor_for_gloo
 
     from torchtitan.distributed import utils as distributed
     from torchtitan.models.common.attention import FlexAttention

@@ -45,7 +45,7 @@ class Runs:
             --parallelism.spmd_backend partial_dtensor --comm.train_timeout_seconds 600
             --comm.init_timeout_seconds 600 --checkpoint.enable --checkpoint.interval 5 {options}
         """
-        env = {"RECORDS": self.folder / name, "HF_HOME": self.folder, "XLA_FLAGS": "", **env}
+        env = {"RECORDS": self.folder / name, "HF_HOME": self.folder, **env}
         return torchrun(arguments.split(), ranks, env=env)[0]
 
     @functools.cache  # noqa: B019

@@ -60,7 +60,7 @@ def _replicas(modules: list[Any], weights: list[Any], ranks: int) -> tuple[int, 
         if isinstance(module, torch.nn.parallel.DistributedDataParallel):
             return dist.get_world_size(module.process_group), True
         if hasattr(type(module), "_get_fsdp_state"):
-            for group in filter(None, [module._get_fsdp_state()._fsdp_param_group]):
+            for group in module._get_fsdp_state()._fsdp_param_groups:
                 return int(group.mesh_info.mesh.size()), True
     meshes = [weight.device_mesh.size() for weight in weights if hasattr(weight, "device_mesh")]
     return int(ranks // max(meshes, default=1)), False
