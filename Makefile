@@ -14,7 +14,7 @@ SECONDS ?= 600
 SANITIZED_TESTS := tests/device tests/ops tests/stablehlo tests/graph tests/runtime tests/faults \
   tests/export tests/hardware
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
-# An engine's pins conflict with ours, so it has an environment of its own that sees this one.
+# An engine's pins conflict with ours, so it has an environment of its own. vLLM's sees this one.
 VLLM := build/vllm
 TITAN := build/torchtitan
 ISOLATED := scripts/without-telemetry --isolate
@@ -48,8 +48,8 @@ test-engines-quick: $(VLLM)/installed
 
 test-engines: test-vllm test-torchtitan
 
-test-torchtitan: $(TITAN)/installed
-	$(ISOLATED) $(TITAN)/bin/python -m pytest --disable-plugin-autoload -m '' tests/engines/titan $(ARGS)
+test-torchtitan: $(TITAN)/installed .venv/built .venv/with-dev
+	$(ISOLATED) $(BIN)/pytest -m '' tests/engines/titan $(ARGS)
 
 test-vllm: $(VLLM)/installed
 	$(BIN)/hf download --quiet $(MODEL) --include '*.json' --include '*.safetensors'
@@ -172,11 +172,16 @@ build:
 
 site_packages = $$($(1)/bin/python -c "import site; print(site.getsitepackages()[0])")
 
-$(VLLM)/installed $(TITAN)/installed: scripts/install-engine | .venv/built .venv/with-dev
-	$(PYTHON) -m venv --without-pip $(@D)
+$(TITAN)/installed: scripts/install-engine $(CXX_FILES) $(shell find torch_pjrt -name '*.py')
+	$(PYTHON) -m venv $(TITAN)
+	$(TITAN)/bin/python scripts/install-engine torchtitan
+	@touch $@
+
+$(VLLM)/installed: scripts/install-engine | .venv/built .venv/with-dev
+	$(PYTHON) -m venv --without-pip $(VLLM)
 	echo "import site; site.addsitedir('$(call site_packages,.venv)')" \
-	  >"$(call site_packages,$(@D))/project.pth"
-	$(@D)/bin/python scripts/install-engine $(notdir $(@D))
+	  >"$(call site_packages,$(VLLM))/project.pth"
+	$(VLLM)/bin/python scripts/install-engine vllm
 	@touch $@
 
 # What the package and one of its extras require, without building the package.

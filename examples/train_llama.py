@@ -43,10 +43,6 @@ def build(tensor_parallel: int, layers: int, width: int) -> tuple[Any, DeviceMes
             parallelize_module(layer, mesh["tensor"], plan)
         fully_shard(layer, mesh=mesh["data"], mp_policy=policy)
     fully_shard(model, mesh=mesh["data"], mp_policy=policy)
-
-    # Each layer's weights are then gathered while the one before it computes.
-    for layer, following in zip(model.model.layers, model.model.layers[1:], strict=False):
-        layer.set_modules_to_forward_prefetch([following])
     return model, mesh
 
 

@@ -19,7 +19,7 @@ def free_port():
         return server.getsockname()[1]
 
 
-def run_together(commands, timeout=900):
+def run_together(commands, timeout=900, python=sys.executable):
     """Each command is Python's arguments and its variables. Gives each one's status and output."""
     with contextlib.ExitStack() as stack:
         running = []
@@ -27,7 +27,7 @@ def run_together(commands, timeout=900):
             env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": 1, **variables}
             log = stack.enter_context(tempfile.TemporaryFile("w+"))
             process = subprocess.Popen(
-                [sys.executable, *map(str, arguments)],
+                [python, *map(str, arguments)],
                 env={name: str(value) for name, value in env.items()},
                 cwd=ROOT,
                 stdout=log,
@@ -39,15 +39,14 @@ def run_together(commands, timeout=900):
         return [(p.wait(timeout), (log.seek(0), log.read())[1]) for p, log in running]
 
 
-def torchrun(arguments, ranks, agents=1, env=None):
+def torchrun(arguments, ranks, agents=1, env=None, **options):
     """Every rank compiles its own programs, so LLVM does not optimise them."""
     env = {"XLA_FLAGS": QUICK_XLA_FLAGS, **(env or {})}
     launcher = ["-m", "torch.distributed.run", f"--nnodes={agents}"]
     launcher += [f"--nproc-per-node={ranks // agents}", f"--local-addr={LOOPBACK}"]
     launcher += [f"--master-addr={LOOPBACK}", f"--master-port={free_port()}"]
-    return run_together(
-        ([*launcher, f"--node-rank={agent}", *arguments], env) for agent in range(agents)
-    )
+    commands = [([*launcher, f"--node-rank={agent}", *arguments], env) for agent in range(agents)]
+    return run_together(commands, **options)
 
 
 def run_ranks(code, ranks, *arguments, env=None):

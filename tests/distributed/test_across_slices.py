@@ -45,7 +45,7 @@ RANK = """
         with pytest.raises(NotImplementedError, match="equally many ranks in each"):
             dist.all_reduce(x, group=three)
     dist.barrier()
-    print(json.dumps(ratios))
+    os.write(1, f"{json.dumps(ratios)}\\n".encode())  # One write, since ranks share the pipe.
 """
 # The first namespace is this script's. A process that only waits holds the second.
 TWO_NAMESPACES = """

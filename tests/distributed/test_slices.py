@@ -33,11 +33,11 @@ def has_matmul_apart_from_gather(text):
     bodies = dict(re.findall(r"func\.func [^@]*@(\w+)(.*?)(?=func\.func|\Z)", text, re.DOTALL))
     gathered, is_found = set(), False
     for line in bodies["main"].splitlines():
-        if not (call := re.match(r'\s*(%\w+)\S* = "func.call"\((.*?)\).*callee = @(\w+)', line)):
+        if not (call := re.match(r'\s*(%.*?) = "func.call"\((.*?)\).*callee = @(\w+)', line)):
             continue
-        result, arguments, name = call.groups()
+        results, arguments, name = call.groups()
         if "all_gather" in bodies[name] or gathered & set(re.findall(r"%\w+", arguments)):
-            gathered.add(result)
+            gathered.update(results.split(", "))
         elif "dot_general" in bodies[name]:
             is_found = True
     return is_found and bool(gathered)

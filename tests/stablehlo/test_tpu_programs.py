@@ -28,4 +28,32 @@ def test_typical_programs_are_as_pinned(tmp_path):
 
 
 def test_jaxlibs_verifier_accepts_them():
-    assert run_python(VERIFY, PINNED).stdout == "5\n"
+    assert run_python(VERIFY, PINNED).stdout == "6\n"
+
+
+def test_the_ragged_products_give_the_cpus_values_in_jaxlib():
+    code = """
+        import sys, jax, jax.extend, numpy as np, jax.numpy as jnp
+        from jax._src.interpreters.mlir import make_ir_context
+        from jaxlib.mlir import ir, passmanager
+        from jaxlib.mlir.dialects import stablehlo
+
+        # XLA:CPU lacks the op, so it gets CHLO's own expansion of it.
+        stablehlo.register_stablehlo_passes()
+        with make_ir_context():
+            module = ir.Module.parse(open(sys.argv[1]).read())
+            expand = "builtin.module(func.func(chlo-legalize-to-stablehlo))"
+            passmanager.PassManager.parse(expand).run(module.operation)
+        backend = jax.extend.backend.get_backend("cpu")
+        program = backend.compile_and_load(str(module), backend.devices()[:1])
+        draw, ends = np.random.default_rng(0), [10, 10, 37, 60]
+        x, weights = (draw.integers(-1, 2, s).astype("f") for s in [(64, 128), (4, 128, 256)])
+        x[60:] = np.nan
+        given = jnp.bfloat16(x), jnp.bfloat16(weights), jnp.int32(np.array(ends))
+        y, sums, _ = (np.float32(each) for each in program.execute(list(given)))
+        assert not y[60:].any()
+        for group, rows in enumerate(map(slice, [0, *ends], ends)):
+            np.testing.assert_array_equal(y[rows], x[rows] @ weights[group])
+            np.testing.assert_allclose(sums[group], x[rows].T @ y[rows], rtol=2**-8)
+    """
+    run_python(code, PINNED / "grouped_products.mlir", env={"JAX_PLATFORMS": "cpu"})

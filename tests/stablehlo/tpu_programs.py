@@ -42,11 +42,19 @@ def collectives():
     return x
 
 
+def grouped_products():
+    x, weights = tensor(64, 128), tensor(4, 128, 256)
+    ends = tensor(4, dtype=torch.int32)
+    y = F.grouped_mm(x, weights, offs=ends)
+    return y, F.grouped_mm(x.t(), y, offs=ends)
+
+
 def main(folder):
     _state.keep_journal(1 << 10, ("tpu",), 4)
     dist.init_process_group(rank=0, world_size=4, store=dist.HashStore())
     dist.all_reduce(tensor(1))  # The first collective of a group cuts the program.
-    for work in (feed_forward, convolution, attention_in_blocks, embedding_and_loss, collectives):
+    works = feed_forward, convolution, attention_in_blocks, embedding_and_loss, collectives
+    for work in (*works, grouped_products):
         take_launches()
         result = work()
         (launch,) = take_launches()

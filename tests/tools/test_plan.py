@@ -139,6 +139,15 @@ def test_one_rank_of_a_job_too_large_for_this_machine(shell):
     assert wastes.get("copies", 0) < 0.1 * four["step_seconds"]
     assert four["work"]["bytes_sent"] == pytest.approx(3 * (12 << 30) * 3 / 4, rel=0.01)
 
+    (two,) = shell.report("plan", "--target=v6e-4", "--slices=2", "--price=v6e=2", "<b>big.py")[
+        "targets"
+    ]
+    assert (two["name"], two["cost"]["per_hour"]) == ("2 x v6e-4", 16)
+    assert two["work"]["gradient_bytes"] == 12 << 30
+    assert two["time"]["collectives"] > four["time"]["collectives"] + (3 << 30) / 12.5e9
+    wasted = sum(waste["seconds"] for waste in two["wastes"])
+    assert two["step_seconds"] == pytest.approx(two["tuned_seconds"] + wasted)
+
 
 def test_a_temporary_larger_than_the_chip_and_this_machine_does_not_fit(shell):
     code = "import torch; x = torch.ones(200_000, 8).cuda(); (x @ x.t()).sort(1)[0].sum().item()"

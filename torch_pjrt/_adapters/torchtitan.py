@@ -6,17 +6,10 @@ from typing import Any
 import torch
 
 from torch_pjrt._base import environment
-from torch_pjrt._base.patching import around, assign
+from torch_pjrt._base.patching import around
 from torch_pjrt._device import ExpertRouting
 
 VERSIONS = ">=0.3,<0.4"
-
-
-def _supply_set_timeout(_module: Any) -> None:
-    """It is made for torch 2.14, which gave this function a public name."""
-    if not hasattr(torch.distributed, "set_timeout"):
-        c10d = torch.distributed.distributed_c10d
-        assign(torch.distributed, "set_timeout", c10d._set_pg_timeout)
 
 
 def _route_on_the_device(module: Any) -> None:
@@ -45,7 +38,4 @@ def _route_on_the_device(module: Any) -> None:
         return local.combine(self, order.routing.combine(results), order, x)
 
 
-PATCHES = {
-    "torchtitan.distributed.utils": _supply_set_timeout,
-    "torchtitan.models.common.token_dispatcher": _route_on_the_device,
-}
+PATCHES = {"torchtitan.models.common.token_dispatcher": _route_on_the_device}

@@ -119,7 +119,7 @@ void add_repeats(std::span<const Node> nodes, std::vector<Conflict>& conflicts) 
 void add_discards(std::span<const Node> nodes, std::vector<Conflict>& conflicts) {
   int64_t bytes = 0;
   for (size_t i = 0; i < nodes.size(); ++i) {
-    if (!nodes[i].is_discarded) continue;
+    if (!nodes[i].is_discarded || nodes[i].fragment->is_sealed()) continue;
     for (const ValuePtr& output : nodes[i].outputs()) bytes += output->bytes;
     if (bytes < kMaxDiscardedBytes) continue;
     bytes = 0;

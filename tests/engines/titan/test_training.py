@@ -10,6 +10,7 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from tests.distributed.launch import torchrun
+from tests.support import ROOT
 
 pytestmark = pytest.mark.slow
 
@@ -37,16 +38,19 @@ class Runs:
 
     def launch(self, name, model, ranks, options, env):
         arguments = f"""
-            -m tests.engines.titan.rank --module {model[0]} --config {model[1]}
+            tests/engines/titan/rank.py --module {model[0]} --config {model[1]}
             --dump_folder {self.folder / name} --hf_assets_path {self.folder}
             --dataloader.dataset_path {self.folder / "data"} --debug.seed 0
             --training.steps {STEPS} --training.seq_len 256 --training.local_batch_size 2
             --training.mixed_precision_param float32 --training.disable_cuda_graphs
-            --parallelism.spmd_backend partial_dtensor --comm.train_timeout_seconds 600
-            --comm.init_timeout_seconds 600 --checkpoint.enable --checkpoint.interval 5 {options}
+            --comm.train_timeout_seconds 600
+            --comm.init_timeout_seconds 600 --checkpoint.enable {options}
         """
         env = {"RECORDS": self.folder / name, "HF_HOME": self.folder, **env}
-        return torchrun(arguments.split(), ranks, env=env)[0]
+        env["PYTHONSAFEPATH"] = 1  # The source here would hide the wheel for its torch.
+        return torchrun(
+            arguments.split(), ranks, env=env, python=ROOT / "build/torchtitan/bin/python"
+        )[0]
 
     @functools.cache  # noqa: B019
     def first_checkpoint(self, model):
@@ -101,7 +105,7 @@ def test_experts_with_fsdp(runs):
 
 
 def test_a_killed_run_resumes_to_the_same_losses(runs):
-    options = "--parallelism.tensor_parallel_degree 2"
+    options = "--parallelism.tensor_parallel_degree 2 --checkpoint.interval 5"
     runs.train("killed", LLAMA, 4, options, {"KILLED_AT": 8}, fails=True)
     found = losses(runs.train("killed", LLAMA, 4, options))
     before, resumed = found[:-5], found[-5:]

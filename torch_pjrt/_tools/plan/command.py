@@ -42,6 +42,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
         "(default: search every chip)",
     )
     add("--max-chips", type=int, metavar="N", help="the largest size to search")
+    add("--slices", type=int, default=1, metavar="N", help="plan N replicas of each TPU target")
     add("--calibration", type=Path, metavar="FILE", help="measurements from selftest --bench")
     add("--json", type=child.output_file, metavar="FILE", help="write the report as JSON")
     add("--html", type=child.output_file, metavar="FILE", help="write the report as one page")
@@ -127,6 +128,12 @@ def _chosen(
         raise RuntimeError(
             f"{options.calibration} is of {calibration.chip}, which is not among the targets: add "
             f"--target {calibration.lone_target().name}"
+        )
+    are_slices = not chips and not options.serve and all(t.platform == "tpu" for t in targets)
+    if options.slices < 1 or (options.slices > 1 and not are_slices):
+        raise RuntimeError(
+            f"--slices takes a number from 1, for a script on TPUs of a given size such as "
+            f"--target v6e-256; got {options.slices}, with {', '.join(names)}"
         )
     if options.cache_dir:
         discovery.find_libtpu()

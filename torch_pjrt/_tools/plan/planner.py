@@ -13,7 +13,7 @@ from torch_pjrt._platform.tpu_slice import libtpu_flags
 from torch_pjrt._tools import child
 from torch_pjrt._tools.calibration import Calibration
 from torch_pjrt._tools.device_model import DeviceModel, model_of
-from torch_pjrt._tools.plan import pipeline
+from torch_pjrt._tools.plan import pipeline, slices
 from torch_pjrt._tools.plan.confinement import Confinement
 from torch_pjrt._tools.plan.pricing import money
 
@@ -68,6 +68,8 @@ class Planner:
                 plan["notes"].append(
                     f"Only {len(own)} stages were planned, and not rank {min(unplanned)}."
                 )
+            if self.options.slices > 1:
+                plan = slices.replicated(plan, self.options.slices, self.device_model(target))
             plans.append(self._completed(plan, target, confinement.unsaved))
         return plans
 
@@ -143,7 +145,7 @@ class Planner:
             notes.append(f"No price is known: give --price {target.generation}=PRICE.")
         elif known and target.generation not in self.prices:
             notes.append(f"A chip-hour is ${price:.2f}: {known.sources['price']}.")
-        hourly = None if price is None else price * target.chips
+        hourly = None if price is None else price * plan["chips"]
         per_request = money.per_request(plan, hourly)
         options = self.options
         tokens = plan["tokens_per_step"] = options.step_tokens or plan["tokens_per_step"]

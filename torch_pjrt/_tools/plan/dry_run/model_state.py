@@ -18,6 +18,7 @@ class ModelState:
     ranks: int = 1
     replicas: int = 1  # How many different batches the job works on at once.
     has_fsdp_or_ddp: bool = False  # Without one, `replicas` counts the stages of a pipeline too.
+    gradients: int = 0  # Of the whole parameters that are trained, and not of their shards.
 
 
 def measure_model_state() -> ModelState:
@@ -32,6 +33,7 @@ def measure_model_state() -> ModelState:
         for name, tensor in (*module._parameters.items(), *module._buffers.items())
     ]
     named += [("a weight", p) for x in optimizers for g in x.param_groups for p in g["params"]]
+    trained = {id(p): p for x in optimizers for g in x.param_groups for p in g["params"]}
     weights = _storages(named)
     states = _storages(("state", t) for x in optimizers for t in tree_leaves([*x.state.values()]))
     ranks = dist.get_world_size() if dist.is_initialized() else 1
@@ -41,6 +43,7 @@ def measure_model_state() -> ModelState:
         sorted(set(weights), reverse=True)[:3],
         ranks,
         *_replicas(modules, [tensor for _, tensor in named], ranks),
+        gradients=sum(p.numel() * p.itemsize for p in trained.values() if p.requires_grad),
     )
 
 

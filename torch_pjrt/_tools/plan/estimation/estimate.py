@@ -70,6 +70,7 @@ def estimate(run: DryRun, target: dict[str, Any], folder: str) -> dict[str, Any]
             "flops": flops,
             "bytes_moved": costs.total(step, "bytes_moved"),
             "bytes_sent": costs.total(step, "bytes_sent"),
+            "gradient_bytes": run.state.gradients,
         },
         "utilisation": flops / (likely * model["peak_flops"]),
         "tokens_per_step": steps.tokens and steps.tokens * run.state.replicas,

@@ -20,6 +20,7 @@ WASTES = {
     "collectives": "Collectives that do not overlap",
     "host": "Waits for the host",
     "sends": "Sends through the host",
+    "slices": "Gradients between slices",
 }
 _MAX_RANKED = 6  # In the terminal.
 _MIN_WASTE = 0.01  # Of a step.

@@ -10,8 +10,8 @@ from torch_pjrt._tools.plan.serving.workload import PAGE_SIZE, STEP_TOKENS, Step
 _MEMORY_SHARE = 0.92  # vLLM's default.
 # What vLLM's scheduler and the plugin add to a step, and for each request in it. They are measured
 # by `make bench-serving`, and the device waits for them.
-_STEP_SECONDS = 1.0e-3
-_REQUEST_SECONDS = 50e-6
+_STEP_SECONDS = 1.3e-3
+_REQUEST_SECONDS = 40e-6
 
 
 def estimate(
