@@ -67,10 +67,16 @@ def register() -> None:
     _graphs.install()
     _profiling.install()
     if torch.distributed.is_available():
-        from torch_pjrt._distributed import ddp, fsdp, group, ring_attention
+        from torch_pjrt._distributed import group, ring_attention
 
-        for part in (group, ddp, fsdp, ring_attention):
-            part.install()
+        group.install()
+        ring_attention.install()
+        # These two rest on PyTorch's private code, so any other release keeps its flat buffers.
+        if torch.__version__.startswith(("2.13.", "2.14.")):
+            from torch_pjrt._distributed import ddp, fsdp
+
+            ddp.install()
+            fsdp.install()
     _adapters.install()
     atexit.register(_shut_down)
 

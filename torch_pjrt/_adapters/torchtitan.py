@@ -33,7 +33,7 @@ def _route_on_the_device(module: Any) -> None:
 
     @around(owner, "combine")
     def _(original: Any, self: Any, results: torch.Tensor, order: Any, x: torch.Tensor) -> Any:
-        if not isinstance(order, routed):
+        if not hasattr(order, "routing"):
             return original(self, results, order, x)
         return local.combine(self, order.routing.combine(results), order, x)
 

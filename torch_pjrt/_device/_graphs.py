@@ -25,13 +25,25 @@ def is_current_stream_capturing() -> bool:
     return _C.is_capturing()
 
 
-class TPUGraph(torch.accelerator.Graph):
+class _NoGraph:
+    def __init__(self, *_: Any, **__: Any) -> None:
+        raise NotImplementedError(
+            f"captured graphs need torch 2.13, and this is {torch.__version__}"
+        )
+
+
+_Graph: Any = getattr(torch.accelerator, "Graph", _NoGraph)
+
+
+class TPUGraph(_Graph):
     """Work that is captured once, and then replayed on the same tensors as one launch."""
 
     def capture_begin(
         self, pool: tuple[int, int] | None = None, capture_error_mode: Any = "global", **_: Any
     ) -> None:
-        self.graph_pool, self.capture_error_mode = pool or self.graph_pool, capture_error_mode
+        self.capture_error_mode = capture_error_mode
+        if pool:
+            self.graph_pool = pool
         super().capture_begin()
 
     def register_generator_state(self, generator: torch.Generator) -> None:

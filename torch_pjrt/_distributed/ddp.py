@@ -55,7 +55,7 @@ class _Averager:
     def _average(self, grads: list[Tensor]) -> None:
         group, options = self._ddp.process_group, dist.AllreduceCoalescedOptions()
         if not self._ddp._join_config.enable or self._ddp._divide_by_initial_world_size:
-            options.reduceOp = dist.ReduceOp.AVG
+            options.reduceOp = dist.ReduceOp(dist.ReduceOp.AVG)
             group.allreduce_coalesced(grads, options)
             return
         # A rank that has joined calls the hook outside any backward pass.

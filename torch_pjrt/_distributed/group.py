@@ -32,10 +32,16 @@ def install() -> None:
             self.device_backend_map.pop("cuda", None)
             self.device_backend_map.setdefault("tpu", NAME)
 
-    # PyTorch looks for a backend only on the CPU and on CUDA.
+    if not hasattr(dist, "set_timeout"):
+        _let_timeouts_change()
+
+
+def _let_timeouts_change() -> None:
+    """Before torch 2.14, this looks for a backend only on the CPU and on CUDA."""
+
     @around(dist.distributed_c10d, "_set_pg_timeout")
     def _(set_timeout: Any, timeout: timedelta, group: Any = None) -> None:
-        chosen = group or dist.group.WORLD
+        chosen: Any = group or dist.group.WORLD
         devices = getattr(chosen, "_device_types", [])
         backends = [chosen._get_backend(device) for device in devices]
         if not any(isinstance(backend, _C.ProcessGroup) for backend in backends):

@@ -1,5 +1,6 @@
 // torch.accelerator.Graph. As on CUDA, capturing runs nothing, and a replay reads and writes the
 // storages that the captured ops did.
+#if __has_include(<ATen/core/GraphImplInterface.h>)  // torch 2.11 lacks it.
 #include <ATen/core/GraphImplInterface.h>
 
 #include <fstream>
@@ -131,3 +132,4 @@ class DeviceGraph final : public at::GraphImplInterface {
 namespace at {
 REGISTER_GRAPH_IMPL(TPU, torch_pjrt::backend::DeviceGraph)
 }  // namespace at
+#endif
