@@ -57,6 +57,14 @@ def attend_to_one_sequence(q, k, v, paged):
     return torch.tpu.paged_attention(q, k, v, cache, table, starts[1:], starts)
 
 
+def swap_ends(x):
+    """The op that lays out experts' rows, which the CPU lacks too."""
+    if x.is_cpu:
+        return torch.cat([x[30:], x.new_zeros(2, 3), x[:30]])
+    runs = torch.tensor([[0, 30], [9, 0], [30, 7]], device=x.device)
+    return torch.ops.torch_pjrt._move_rows(x, *runs, 39)
+
+
 def unlisted_trials() -> list[Trial]:
     """Ops that no database reaches. A lowering runs once a shape, so no other test uses these."""
     # The CPU's gradient of a gamma sample is an approximation, good to three digits.
@@ -71,6 +79,7 @@ def unlisted_trials() -> list[Trial]:
         call(torch._convert_indices_from_coo_to_csr, torch.arange(37) // 3, 14),
         call(grouped_mm, sample(28, 8), sample(3, 8, 44), ends),
         *(call(attend_to_one_sequence, *sample(3, 37, 2, 8), paged) for paged in (False, True)),
+        call(swap_ends, sample(37, 3)),
         call(torch.poisson, torch.full((4037,), 6.0), by_distribution=True),
     ]
 

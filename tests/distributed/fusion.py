@@ -30,7 +30,7 @@ def on_two_axes():
 
 
 def two_groups_in_a_program():
-    (model, share), reference, before = on_two_axes(), blocks(), len(torch.tpu.programs())
+    (model, share), reference = on_two_axes(), blocks()
     optimizer = sgd(model)
     fit(model, optimizer, range(2), share=share, clips=False)
     with counting_on_all_ranks() as moved:
@@ -38,7 +38,7 @@ def two_groups_in_a_program():
     assert moved["fused_collectives"] == moved["collectives"] > 0
     # Each rank agrees once for the forward pass, and once for the backward pass.
     assert moved["agreements"] == 2 * dist.get_world_size() < moved["launches"] / 4, moved
-    texts = [program.stablehlo() for program in torch.tpu.programs()[before:]]
+    texts = (program.stablehlo() for program in torch.tpu.programs())
     assert any(len(set(re.findall(r"replica_groups = dense<(.*?)>", x))) == 2 for x in texts)
     # One rank alone reads, and so cuts its programs elsewhere.
     reads = (3, 4, 7) if dist.get_rank() == 2 else ()

@@ -18,8 +18,8 @@ def _cuda_only(alternative: str) -> Library:
 _KERNELS = _cuda_only("write the kernel in PyTorch, or in JAX or Pallas with torch_pjrt.jax_op")
 _ATTENTION = _cuda_only("use torch.nn.functional.scaled_dot_product_attention")
 _WORKING = "diffusers sentence_transformers torch torchao"
-_ADAPTED = "accelerate peft safetensors transformers"
-_UNTESTED = "datasets einops timm torchaudio torchmetrics torchtitan torchvision trl"
+_ADAPTED = "accelerate peft safetensors torchtitan transformers"
+_UNTESTED = "datasets einops timm torchaudio torchmetrics torchvision trl"
 _LIGHTNING = Library("adapted", "for FSDP, use ModelParallelStrategy")
 
 KNOWN = {
@@ -40,7 +40,7 @@ KNOWN = {
     "triton": _KERNELS,
     "xformers": _ATTENTION,
     "torch_xla": Library("unsupported", 'use the device "tpu", and drop the step markers'),
-    "vllm": Library("unsupported", "it has a TPU backend of its own"),
+    "vllm": Library("adapted", "release 0.36.0, through our plugin"),
 }
 
 
