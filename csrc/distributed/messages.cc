@@ -33,7 +33,9 @@ std::shared_future<void> in_background(Wait wait) {
 }
 
 // It is raised as it is, since the message is not at fault.
-struct FailedSource {
+struct FailedSource final : std::exception {
+  explicit FailedSource(runtime::FailurePtr failure) : failure(std::move(failure)) {}
+
   runtime::FailurePtr failure;
 };
 
@@ -91,7 +93,7 @@ class Message final : public c10d::Work {
         const std::promise<void> ends_with_scope = std::move(own_turn);
         if (earlier.valid()) earlier.wait();
         if (const runtime::FailurePtr failure = size > 0 ? device.await(*copy) : nullptr) {
-          throw FailedSource{failure};
+          throw FailedSource(failure);
         }
         Tensors bytes{bytes_at(memory.get(), size)};
         work = gloo->send(bytes, peer, tag);

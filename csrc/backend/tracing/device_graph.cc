@@ -48,7 +48,7 @@ class DeviceGraph final : public at::GraphImplInterface {
     }
     const graph::Sealing sealing{.mode = graph::Sealing::kOneProgram,
                                  .last_backward_op = run->last_backward_op()};
-    replay_.emplace(run->recorder().seal(0, sealing), starts, ends);
+    replay_ = std::make_unique<graph::Replay>(run->recorder().seal(0, sealing), starts, ends);
     draws_ = run->draws();
     run->leave_layouts();
   }
@@ -120,7 +120,7 @@ class DeviceGraph final : public at::GraphImplInterface {
   c10::DeviceIndex device_ = 0;
   c10::MempoolId_t pool_;
   std::unique_ptr<DryRun> run_;
-  std::optional<graph::Replay> replay_;
+  std::unique_ptr<graph::Replay> replay_;
   std::vector<StorageInput> inputs_;
   std::vector<Output> outputs_;
   Draws draws_;

@@ -41,7 +41,7 @@ void Subgraph::flatten() {
   *this = std::move(flat);
 }
 
-Key Subgraph::key() const {
+Key Subgraph::wiring_key() const {
   Key key{fragments.size(), outputs.size()};
   key.reserve(key.size() + fragments.size() + inputs.size() + (2 * outputs.size()) + 2);
   for (const FragmentPtr& fragment : fragments) key.push_back(fragment->id);
@@ -80,7 +80,7 @@ FragmentPtr sealed_fragment(Subgraph subgraph) {
   subgraph.flatten();
   auto whole = std::make_shared<Fragment>();
   whole->op = "subgraph";
-  whole->id = KeyHash()(subgraph.key());
+  whole->id = KeyHash()(subgraph.wiring_key());
   std::vector<hlo::Type> results;
   std::map<int32_t, PartialUpdate> updates;  // By result, those that start from a parameter.
   auto input = subgraph.inputs.begin();

@@ -13,7 +13,7 @@ struct Subgraph {
   // Replaces each sealed fragment by those that it holds. Parameters, operands and checks keep
   // their order.
   void flatten();
-  Key key() const;
+  Key wiring_key() const;
 
   Fragments fragments;
   std::vector<int32_t> inputs;   // Of each fragment in turn.

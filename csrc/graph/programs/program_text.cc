@@ -104,7 +104,7 @@ ProgramText ProgramText::of(const FragmentPtr& fragment) {
 }
 
 Key ProgramText::key() const {
-  Key key = Subgraph::key();
+  Key key = Subgraph::wiring_key();
   key.insert(key.end(), {inputs_with_other_padding.size(), shared_operands.size()});
   for (const std::vector<int32_t>* list : {&donors, &shared_uses}) {
     key.insert(key.end(), list->begin(), list->end());

@@ -188,7 +188,7 @@ Key ControlFlow::key() const {
   std::ranges::copy(loop.options, std::back_inserter(key));
   std::ranges::transform(loop.inputs, std::back_inserter(key), &Type::hash);
   for (const Body& body : bodies) {
-    std::ranges::copy(body.subgraph.key(), std::back_inserter(key));
+    std::ranges::copy(body.subgraph.wiring_key(), std::back_inserter(key));
     for (const std::vector<Type>* types : {&body.arguments, &body.captured}) {
       key.push_back(types->size());
       std::ranges::transform(*types, std::back_inserter(key), &Type::hash);

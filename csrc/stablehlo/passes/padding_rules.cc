@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <span>
 
 #include "stablehlo/builders/contraction.h"
 #include "stablehlo/builders/control_flow.h"

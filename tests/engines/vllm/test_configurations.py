@@ -21,7 +21,7 @@ SCORE = """
     rows = llm.generate({"prompt_token_ids": prompt}, asked)[0].prompt_logprobs[1:]
     sizes = llm.apply_model(lambda m: [w.itemsize for w in m.parameters() if w.numel() > 4000])
     layers = llm.llm_engine.vllm_config.compilation_config.static_forward_context.values()
-    cache = [layer.kv_cache.element_size() for layer in layers]
+    cache = [layer.kv_cache.element_size() for layer in layers if hasattr(layer, "kv_cache")]
     print(json.dumps([[row[t].logprob for row, t in zip(rows, prompt[1:])], sizes[0], cache]))
 """
 IN_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": 0, "TORCH_PJRT_FALLBACK": "error"}
@@ -45,6 +45,8 @@ def error(found, model):
         ({"quantization": "int8"}, 8, 2, 0.06),
         ({"quantization": "fp8_per_tensor"}, 8, 2, 0.25),
         ({"quantization": "fp8_per_channel"}, 8, 2, 0.25),
+        ({"quantization": "fp8_per_block"}, 8, 2, 0.25),
+        ({"kv_cache_dtype": "fp8_e5m2"}, 0, 1, 0.5),  # It has one bit less.
         ({"kv_cache_dtype": "fp8", "enforce_eager": True}, 0, 1, 0.25),
     ],
     ids=str,
@@ -54,6 +56,16 @@ def test_rounding_as_it_loads(tmp_path, options, matrices, cache, most):
     found, sizes, caches = scores(folder, dtype="bfloat16", **options)
     assert (sizes.count(1), caches) == (matrices, [cache] * 2)
     assert error(found, models.on_cpu(folder)) < most
+
+
+def test_plain_latent_attention_with_grouped_routing(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_MLA_DISABLE", "1")
+    latent = dict(q_lora_rank=16, kv_lora_rank=16, qk_nope_head_dim=16, qk_rope_head_dim=16)
+    routing = dict(n_routed_experts=8, n_group=4, topk_group=2, num_experts_per_tok=2)
+    sizes = dict(v_head_dim=16, num_key_value_heads=4, moe_intermediate_size=32)
+    routing.update(first_k_dense_replace=1, scoring_func="sigmoid", topk_method="noaux_tc")
+    folder = models.save(tmp_path, "deepseek_v3", **latent, **routing, **sizes)
+    assert error(scores(folder, dtype="float32")[0], models.on_cpu(folder)) < 1e-3
 
 
 def compressed(kind, strategy):

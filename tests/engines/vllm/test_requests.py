@@ -63,9 +63,12 @@ def test_adapters_share_batches_and_take_turns_in_the_slots(server, adapted):
     assert found == [expected[name] for name in names]
 
 
-def test_logprobs_of_the_prompt_and_the_answer(server):
+def test_logprobs_of_the_prompt_and_the_answer(tmp_path):
+    """vLLM refuses the prompt's on the shared server, whose adapters may change the head."""
     options = {"logprobs": 3, "prompt_logprobs": 2, "return_tokens_as_token_ids": True}
-    choice = server.complete(PROMPT, 4, temperature=1.5, **options).choices[0]
+    plain = Server(models.save(tmp_path / "model", "llama"), tmp_path / "log")
+    with plain.running("--dtype float32 --max-num-seqs 1 --max-num-batched-tokens 16") as server:
+        choice = server.complete(PROMPT, 4, temperature=1.5, **options).choices[0]
     tokens = PROMPT + choice.token_ids
     expected = logits_on_cpu(server, tokens).log_softmax(1)
     of_prompt = [
@@ -81,6 +84,13 @@ def test_logprobs_of_the_prompt_and_the_answer(server):
         )
     rank = choice.prompt_logprobs[1][str(PROMPT[1])]["rank"]
     assert rank == (expected[0] >= expected[0, PROMPT[1]]).sum()
+
+
+def test_a_bad_word_is_never_chosen(server):
+    options = {"logit_bias": {"300": 100, "301": 60}}
+    assert server.complete(PROMPT, 3, **options).choices[0].token_ids == [300] * 3
+    found = server.complete(PROMPT, 3, bad_words=["<w300><w300>"], **options)
+    assert found.choices[0].token_ids == [300, 301, 300]
 
 
 def test_draws_follow_the_filtered_distribution(server):
