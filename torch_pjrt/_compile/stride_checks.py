@@ -10,8 +10,10 @@ import operator
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import optimization_hint
+from torch.fx.experimental import symbolic_shapes
 
+# torch 2.11 has the older name.
+_hint = vars(symbolic_shapes).get("optimization_hint") or vars(symbolic_shapes)["size_hint"]
 # Whether each of these returns a view or a copy depends on its input's strides.
 _RESHAPES = {"contiguous", "flatten", "ravel", "reshape", "reshape_as"}
 
@@ -55,9 +57,7 @@ def _traced_order(node: Node) -> tuple[int, ...] | None:
     x = node.meta.get("val")
     if not isinstance(x, Tensor) or x.device.type != "tpu" or x.layout != torch.strided:
         return None
-    sizes, strides = (
-        [optimization_hint(n, 2) for n in numbers] for numbers in (x.shape, x.stride())
-    )
+    sizes, strides = ([_hint(n, 2) for n in numbers] for numbers in (x.shape, x.stride()))
     order, expected = sorted(range(x.dim()), key=lambda dim: -strides[dim]), 1
     for dim in reversed(order):
         if sizes[dim] != 1 and strides[dim] != expected:

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import guarding_hint_or_throw, has_guarding_hint
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
@@ -73,14 +72,14 @@ def _has_stride_order(x: Any) -> bool:
 def _is_known(x: Any) -> bool:
     """Whether a real value can take its place. A size that depends on data has no example."""
     if not isinstance(x, Tensor):
-        return not isinstance(x, _SYMBOLS) or has_guarding_hint(x)
+        return not isinstance(x, _SYMBOLS) or x.node.has_hint()
     if x.layout != torch.strided or x.is_nested or x.is_conj() or x.is_neg():
         return False
     return all(map(_is_known, (*x.shape, *x.stride())))
 
 
 def _example(x: Any) -> Any:
-    return guarding_hint_or_throw(x.node) if isinstance(x, _SYMBOLS) else x
+    return x.node.hint if isinstance(x, _SYMBOLS) else x
 
 
 def _layout(x: Tensor) -> tuple[list[int], list[int]]:

@@ -62,9 +62,11 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     });
   }
 
+#if __has_include(<ATen/core/GraphImplInterface.h>)  // torch 2.11 has no graphs.
   bool isStreamCapturing(const c10::Stream& /*stream*/) const override {
     return is_thread_capturing;
   }
+#endif
 
   void synchronizeStream(const c10::Stream& stream) const override {
     synchronizeDevice(stream.device_index());
