@@ -3,6 +3,7 @@
 import contextlib
 import copy
 
+import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
@@ -94,6 +95,16 @@ def ddp_options():
         check_accumulating(model, reference, model.no_sync)
 
 
+def ddp_with_a_static_graph_and_channels_last():
+    def network():
+        layers = nn.Unflatten(1, (7, 1, 1)), nn.Conv2d(7, 7, 3, padding=1), nn.Flatten()
+        return filled(nn.Sequential(*layers)).to(memory_format=torch.channels_last)
+
+    model, reference = DistributedDataParallel(network().to("tpu"), static_graph=True), network()
+    fit(model, sgd(model), range(3), share=place())
+    assert_same_weights(model, fit(reference, sgd(reference), range(3), "cpu"))
+
+
 def ddp_with_a_hook():
     model, calls, group = DistributedDataParallel(two_blocks().to("tpu")), [], dist.group.WORLD
     model.register_comm_hook(
@@ -120,6 +131,7 @@ CASES = [
     offloaded_shards,
     a_hook_still_gets_a_flat_buffer,
     ddp_options,
+    ddp_with_a_static_graph_and_channels_last,
     ddp_with_a_hook,
     ddp_with_uneven_inputs,
 ]
