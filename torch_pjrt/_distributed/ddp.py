@@ -45,7 +45,8 @@ class _Averager:
             self._waiting, self._bytes = [], 0
         self._waiting.append(_in_own_shape(bucket))
         self._bytes += bucket.buffer().nbytes
-        if bucket.is_last() or self._bytes >= self._ddp.bucket_bytes_cap:
+        # In the first pass of a static graph, every bucket claims to be the first.
+        if bucket.index() == 0 or bucket.is_last() or self._bytes >= self._ddp.bucket_bytes_cap:
             self._average(self._waiting)
             self._waiting, self._bytes = [], 0
         done: torch.futures.Future[Tensor] = torch.futures.Future()
