@@ -17,12 +17,14 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 # An engine's pins conflict with ours, so it has an environment of its own. vLLM's sees this one.
 VLLM := build/vllm
 TITAN := build/torchtitan
+# So does this one. With Triton or bitsandbytes installed, other libraries would take other paths.
+LIBRARIES := build/cuda-libraries
 ISOLATED := scripts/without-telemetry --isolate
 comma := ,
 
 .PHONY: demo serve test test-engines test-engines-quick test-vllm test-torchtitan test-slow test-hardware test-upstream asan tsan fuzz hunt wheel test-wheel lint \
   lint-sources tidy tidy-changed pytest format conformance bench bench-ddp bench-scaling bench-plan costs \
-  bench-decoding bench-accuracy bench-serving settling build clean
+  bench-decoding bench-accuracy bench-serving test-cuda-libraries settling build clean
 
 # The packages install while the C++ compiles. A bare -j leaves ninja to choose its own parallelism.
 together = @$(MAKE) --no-print-directory -j
@@ -43,10 +45,14 @@ test:
 pytest: .venv/built .venv/with-dev
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
-test-engines-quick: $(VLLM)/installed
+test-engines-quick: $(VLLM)/installed $(LIBRARIES)/installed
 	$(ISOLATED) $(VLLM)/bin/python -m pytest -p no:cacheprovider tests/engines/vllm
+	$(ISOLATED) $(LIBRARIES)/bin/python -m pytest -p no:cacheprovider tests/engines/cuda_libraries
 
-test-engines: test-vllm test-torchtitan
+test-engines: test-vllm test-torchtitan test-cuda-libraries
+
+test-cuda-libraries: $(LIBRARIES)/installed
+	$(ISOLATED) $(LIBRARIES)/bin/python -m pytest -n 2 -m '' tests/engines/cuda_libraries $(ARGS)
 
 test-torchtitan: $(TITAN)/installed .venv/built .venv/with-dev
 	$(ISOLATED) $(BIN)/pytest -m '' tests/engines/titan $(ARGS)
@@ -177,11 +183,12 @@ $(TITAN)/installed: scripts/install-engine $(CXX_FILES) $(shell find torch_pjrt 
 	$(TITAN)/bin/python scripts/install-engine torchtitan
 	@touch $@
 
-$(VLLM)/installed: scripts/install-engine | .venv/built .venv/with-dev
-	$(PYTHON) -m venv --without-pip $(VLLM)
+$(VLLM)/installed $(LIBRARIES)/installed: build/%/installed: scripts/install-engine \
+  | .venv/built .venv/with-dev
+	$(PYTHON) -m venv --without-pip $(@D)
 	echo "import site; site.addsitedir('$(call site_packages,.venv)')" \
-	  >"$(call site_packages,$(VLLM))/project.pth"
-	$(VLLM)/bin/python scripts/install-engine vllm
+	  >"$(call site_packages,$(@D))/project.pth"
+	$(@D)/bin/python scripts/install-engine $*
 	@touch $@
 
 # What the package and one of its extras require, without building the package.

@@ -50,6 +50,7 @@ def register() -> None:
     from torch_pjrt import _adapters, _compile, _device, _kernels
     from torch_pjrt._base import _C
     from torch_pjrt._device import _autocast, _graphs, _profiling, _state
+    from torch_pjrt._distributed import data_parallel
 
     if not discovery.count_chips():
         # Else libtpu, whoever loads it, keeps calling the cloud metadata address.
@@ -66,6 +67,7 @@ def register() -> None:
     _compile.install()
     _graphs.install()
     _profiling.install()
+    data_parallel.install()
     if torch.distributed.is_available():
         from torch_pjrt._distributed import group, ring_attention
 

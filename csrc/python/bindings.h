@@ -15,6 +15,7 @@ void bind_distributed(pybind11::module_& module);
 void bind_graphs(pybind11::module_& module);
 void bind_journal(pybind11::module_& module);
 void bind_kernels(pybind11::module_& module);
+void bind_lowerings(pybind11::module_& module);
 void bind_patches(pybind11::module_& module);
 
 // Whether a Python file is neither installed nor generated.

@@ -66,6 +66,7 @@ void bind_kernels(py::module_& module) {
   module.def("register_kernel", [](const std::string& name, py::function provider) {
     backend::register_kernel(name, provider_from(std::move(provider)));
   });
+  module.def("register_lowerings_in", backend::register_lowerings_in);
   module.def("set_kernel_provider", [](const std::string& name, py::function provider) {
     ops::kernel_provider(name) = provider_from(std::move(provider));
   });

@@ -151,6 +151,7 @@ PYBIND11_MODULE(_C, module) {
   bind_exporting(module);
   bind_graphs(module);
   bind_kernels(module);
+  bind_lowerings(module);
   bind_journal(module);
   bind_costs(module);
   bind_patches(module);
@@ -166,6 +167,10 @@ PYBIND11_MODULE(_C, module) {
   module.def("default_generator", [](int8_t device) {
     return py::reinterpret_steal<py::object>(THPGenerator_Wrap(backend::default_generator(device)));
   });
+  module.def("get_sync_debug_mode",
+             [] { return static_cast<int>(backend::sync_debug_mode.load()); });
+  module.def("set_sync_debug_mode",
+             [](uint8_t mode) { backend::sync_debug_mode = backend::SyncDebugMode{mode}; });
   module.def("counters", counters, Unlocked());
   module.def("fallback_counts", backend::fallback_counts);
   module.def("lowered_counts", ops::lowered_counts);

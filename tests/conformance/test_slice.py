@@ -16,6 +16,7 @@ from tests.conformance.job import Result
 from tests.conformance.place import Place
 from tests.conformance.trial import Recording, Trial, check
 from tests.ops.attention import reference
+from tests.ops.spatial.test_detection import check_case
 from tests.support import ROOT, counting, sample
 from torch_pjrt._base import _C
 
@@ -107,6 +108,8 @@ def run_unlisted() -> set[str]:
     assert all(trial.accepted_by_cpu([]) for trial in trials)
     with counting() as moved:
         assert check(trials, Place("tpu")) == []
+        for name in ("roi_align(2, True)", "deform_conv2d(1, 1, False)"):
+            check_case(name, torch.float64)
     assert moved["fallbacks"] == 0
     return {file for file, count in _C.lowered_counts().items() if count > before[file]}
 

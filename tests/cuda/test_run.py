@@ -200,13 +200,13 @@ def test_what_needs_a_gpu_names_the_line_and_the_alternative(shell):
         from torch.utils.cpp_extension import load_inline
 
         def kernel():
-            import triton.language
-        def narrow():
-            import bitsandbytes
+            import pycuda.driver
+        def sharded():
+            import deepspeed
         def extension():
             load_inline("fast", "", cuda_sources="__global__ void f() {}")
 
-        for use in (kernel, narrow, extension):
+        for use in (kernel, sharded, extension):
             try:
                 use()
             except RuntimeError as error:
@@ -215,8 +215,8 @@ def test_what_needs_a_gpu_names_the_line_and_the_alternative(shell):
     )
     output = shell("run", "gpu.py")
     for is_import, mark, cure in [
-        (True, "import triton", "jax_op"),
-        (True, "import bitsandbytes", "bfloat16"),
+        (True, "import pycuda", "jax_op"),
+        (True, "import deepspeed", "FSDP2"),
         (False, "cuda_sources", "jax_op"),
     ]:
         assert (

@@ -82,7 +82,7 @@ def test_each_planted_problem_is_found_at_its_line(shell):
     assert "from float32[8] to float32[9]" in found["recompile", shell.line("planted.py", "rfft")]
     changes = [shell.line("planted.py", mark) for mark in (".cuda()", "flash_attn")]
     assert [row["line"] for row in report["lines_to_change"]] == changes
-    assert report["libraries"][0]["status"] == "unsupported"
+    assert report["libraries"][0]["status"] == "adapted"
 
 
 LIMITS = """

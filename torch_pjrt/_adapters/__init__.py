@@ -17,12 +17,15 @@ from torch_pjrt._base.patching import all_or_nothing
 
 LIBRARIES = (
     "accelerate",
+    "liger_kernel",
     "lightning",
     "peft",
     "safetensors",
     "torchao",
     "torchtitan",
+    "torchvision",
     "transformers",
+    "triton",
 )
 _OTHER_PACKAGES = {"lightning": ("lightning_fabric", "pytorch_lightning")}
 _SWITCH = "TORCH_PJRT_DISABLE_ADAPTERS"
@@ -63,6 +66,10 @@ def _adapt(library: str, package: Any) -> None:
     from torch_pjrt._device import is_available
 
     version = getattr(package, "__version__", None)  # A script's own module of that name has none.
+    if library == "liger_kernel":  # Nor has this one.
+        from importlib import metadata
+
+        version = next((found.version for found in metadata.distributions(name=library)), None)
     if version is None or library in _disabled() or not is_available():
         return
     adapter = importlib.import_module(f"{__name__}.{library}")

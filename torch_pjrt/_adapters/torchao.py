@@ -1,11 +1,14 @@
 """torchao takes every device but the CPU for a GPU, and asks CUDA what the hardware can do."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 
-from torch_pjrt._base.patching import around, assign
+from torch_pjrt._base.patching import around, assign, assign_item
+from torch_pjrt._substitutes import int4
 
 VERSIONS = "~=0.18.0"
 
@@ -41,7 +44,42 @@ def _multiply_blocks_without_triton(float8_tensor: Any) -> None:
         return rows.reshape(a.shape).bfloat16() @ tiles.reshape(b.shape).bfloat16().T
 
 
+def _supply_int4(module: Any) -> None:
+    if module.int4_row_quantize_zp is None:
+        assign(module, "int4_row_quantize_zp", int4.quantize)
+        assign(module, "pack_int4", int4.pack)
+    kind = module.Int4Tensor
+
+    def multiply(theirs: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        x, weight, *rest = args
+        if x.device.type != "tpu":
+            return theirs(func, types, args, kwargs)
+        if weight.act_pre_scale is not None:
+            x = x * weight.act_pre_scale
+        return func(x, int4.dequantize(weight, x.dtype), *rest, **kwargs)
+
+    for table, op in (
+        (kind._ATEN_OP_TABLE[kind], torch.ops.aten.linear.default),
+        (kind._TORCH_FN_TABLE[kind], torch.nn.functional.linear),
+        (kind._TORCH_FN_TABLE[kind], torch.bmm),
+    ):
+        assign_item(table, op, functools.partial(multiply, table[op]))
+
+
+def _allow_tiled_int4(module: Any) -> None:
+    @around(module.Int4TilePackedTo4dTensor, "from_hp")
+    def _(original: Callable[..., Any], hp_tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if hp_tensor.device.type != "tpu":
+            return original(hp_tensor, *args, **kwargs)
+        with mock.patch.object(torch.cuda, "get_device_capability", lambda: (8, 0)):
+            return original(hp_tensor, *args, **kwargs)
+
+
+_INT4 = "torchao.quantization.quantize_.workflows.int4"
+
 PATCHES = {
+    f"{_INT4}.int4_tensor": _supply_int4,
+    f"{_INT4}.int4_tile_packed_to_4d_tensor": _allow_tiled_int4,
     "torchao.quantization.quant_api": _allow_float8_activations,
     "torchao.kernel.intmm": _multiply_int8_on_the_device,
     "torchao.quantization.quantize_.workflows.float8.float8_tensor": (

@@ -3,15 +3,19 @@
 import functools
 import inspect
 import io
+import re
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from torch_pjrt import _device
+from torch_pjrt import _cuda, _device
 from torch_pjrt._adapters._names import around_all_aliases
 from torch_pjrt._base import environment
-from torch_pjrt._base.patching import around, assign
+from torch_pjrt._base.patching import around, assign, assign_item
+from torch_pjrt._cuda import substitutions
+from torch_pjrt._substitutes import transformers_attention
+from torch_pjrt._substitutes.flash_attn import interface, padding
 
 VERSIONS = ">=5.27,<5.28"
 
@@ -95,6 +99,39 @@ def _notice_captures(import_utils: Any) -> None:
 def _patch_import_utils(import_utils: Any) -> None:
     _allow_flex_attention(import_utils)
     _notice_captures(import_utils)
+    if _cuda.is_translating():
+        around_all_aliases(import_utils, "is_torch_tf32_available")(lambda _: True)
+
+
+_FLASH = "flash_attention_2"
+
+
+def _supply_flash_functions(flash_utils: Any) -> None:
+    """For what does not go through the interface. It would fetch a kernel from the hub."""
+    if _cuda.is_translating():
+        functions = interface.flash_attn_func, interface.flash_attn_varlen_func
+        helpers = interface.flash_attn_with_kvcache, padding.pad_input, padding.unpad_input
+        around(flash_utils, "_lazy_imports")(lambda *_, **__: (*functions, *helpers))
+
+
+def _supply_flash_attention(modeling_utils: Any) -> None:
+    if not _cuda.is_translating():
+        return
+    functions = modeling_utils.AttentionInterface._global_mapping
+    ours = functools.partial(transformers_attention.attention, functions[_FLASH])
+    assign_item(functions, _FLASH, ours)
+
+    @around(modeling_utils.PreTrainedModel, "_check_and_adjust_attn_implementation")
+    def _(original: Any, model: Any, attn_implementation: Any, *args: Any, **kwargs: Any) -> Any:
+        asked = attn_implementation
+        is_flash = re.search(r"flash_attention_\d|kernels-community/.*flash-attn", asked or "")
+        if not is_flash or not model._supports_flash_attn:
+            return original(model, asked, *args, **kwargs)
+        # A model that lists its kernels needs what FlashAttention 2 lacks, such as sinks.
+        fits = _FLASH in (getattr(model, "_compatible_flash_implementations", None) or [_FLASH])
+        given = _FLASH if fits else original(model, None, *args, **kwargs)
+        substitutions.note(f"transformers' {asked}", "the device's attention" if fits else given)
+        return given
 
 
 def _offload_without_cuda_streams(cache_utils: Any) -> None:
@@ -123,6 +160,8 @@ def _offload_without_cuda_streams(cache_utils: Any) -> None:
 PATCHES = {
     "transformers.utils.import_utils": _patch_import_utils,
     "transformers.cache_utils": _offload_without_cuda_streams,
+    "transformers.modeling_flash_attention_utils": _supply_flash_functions,
+    "transformers.modeling_utils": _supply_flash_attention,
     "transformers.pipelines.base": _place_pipelines,
     "transformers.trainer": _checkpoint_random_state,
     "transformers.training_args": _honour_cpu_variables,

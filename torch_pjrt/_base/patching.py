@@ -42,7 +42,7 @@ def assign(owner: Any, name: str, value: Any) -> None:
     _on_failure(lambda: delattr(owner, name) if old is _MISSING else setattr(owner, name, old))
 
 
-def assign_item(table: MutableMapping[str, Any], key: str, value: Any) -> None:
+def assign_item(table: MutableMapping[Any, Any], key: Any, value: Any) -> None:
     old = table.get(key, _MISSING)
     table[key] = value
     _on_failure(lambda: table.pop(key) if old is _MISSING else table.update({key: old}))

@@ -13,6 +13,10 @@ from torch._higher_order_ops.auto_functionalize import (
     auto_functionalized_v2_dense,
 )
 from torch._higher_order_ops.flex_attention import flex_attention, flex_attention_backward
+from torch._higher_order_ops.triton_kernel_wrap import (
+    triton_kernel_wrapper_functional,
+    triton_kernel_wrapper_mutation,
+)
 from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 from torch.fx import GraphModule, Node
 
@@ -182,7 +186,12 @@ def _repeats(node: Node) -> bool:
         # Arithmetic on sizes does, and ops whose bodies are graphs too. Whatever saves the random
         # state does not.
         has_bodies = op in OPERATORS or op in (flex_attention, flex_attention_backward)
-        return has_bodies or getattr(op, "__module__", "") in ("_operator", "math", "torch")
+        is_triton = op in (triton_kernel_wrapper_functional, triton_kernel_wrapper_mutation)
+        return (
+            has_bodies
+            or is_triton
+            or getattr(op, "__module__", "") in ("_operator", "math", "torch")
+        )
     if torch.Tag.inplace_view in op.tags:
         return False
     value = node.meta.get("val")

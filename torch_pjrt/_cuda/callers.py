@@ -13,6 +13,7 @@ from torch_pjrt._base.user_code import is_user_file
 from torch_pjrt._cuda.libraries import KNOWN
 
 _OWN_PACKAGES = {"torch", "functorch", "torch_pjrt"}
+_OWN_PACKAGES |= {name for name, library in KNOWN.items() if library.knows_device}
 
 # Where Dynamo computes a constant for the code that it traces, by module and function.
 _FOLDING = {

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,6 +10,8 @@ import torch
 
 from torch_pjrt import _device
 from torch_pjrt._cuda.callers import expects_cuda
+from torch_pjrt._device._devices import index_of
+from torch_pjrt._kernels.names import MULTIPROCESSORS
 
 # Below 8, scripts choose float32. At 9, some fetch FlashAttention 3.
 _CAPABILITY = (8, 0)
@@ -29,11 +31,42 @@ class Properties(SimpleNamespace):
 def _properties(device: Any = None) -> Properties:
     major, minor = _CAPABILITY
     own = vars(_device.get_device_properties(device))
-    return Properties(**own, major=major, minor=minor, multi_processor_count=1)
+    return Properties(**own, major=major, minor=minor, multi_processor_count=MULTIPROCESSORS)
+
+
+def _nested_memory_stats(device: Any = None) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, number in _device.memory_stats(device).items():
+        *path, last = key.split(".")
+        functools.reduce(lambda outer, name: outer.setdefault(name, {}), path, nested)[last] = (
+            number
+        )
+    return nested
+
+
+class _Generators(Sequence[torch.Generator]):
+    """Making a generator opens the platform, so none is made until it is asked for."""
+
+    def __len__(self) -> int:
+        return _device.device_count()
+
+    def __getitem__(self, index: Any) -> Any:
+        return _device.default_generators[index]
 
 
 _EXTRAS: dict[str, Callable[..., Any]] = {
     "CUDAGraph": _device.TPUGraph,
+    "caching_allocator_disabled": contextlib.nullcontext,
+    "caching_allocator_enable": _nothing,
+    "can_device_access_peer": lambda device, peer_device: index_of(device) != index_of(peer_device),
+    "device_memory_used": _device.memory_allocated,
+    "get_allocator_backend": lambda: "native",
+    "get_per_process_memory_fraction": lambda device=None: 1.0,
+    "max_memory_cached": _device.max_memory_reserved,
+    "memory_cached": _device.memory_reserved,
+    "memory_stats_as_nested_dict": _nested_memory_stats,
+    "reset_accumulated_host_memory_stats": _nothing,
+    "reset_peak_host_memory_stats": _nothing,
     "get_device_capability": lambda device=None: _CAPABILITY,
     "get_device_properties": _properties,
     "ipc_collect": _nothing,
@@ -58,6 +91,12 @@ def install() -> None:
     for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
         _dispatch_by_caller(torch.cuda.nvtx, name, _nothing)
     _dispatch_by_caller(torch.cuda.nvtx, "range", lambda *_, **__: _no_range())
+    # These mark a run for Nsight.
+    for name in ("start", "stop"):
+        _dispatch_by_caller(torch.cuda.profiler, name, _nothing)
+    _dispatch_by_caller(torch.cuda.profiler, "profile", _no_range)
+    _dispatch_by_caller(torch.autograd.profiler, "emit_nvtx", lambda *_, **__: _no_range())
+    torch.cuda.default_generators = _Generators()  # type: ignore[assignment]
     if torch.distributed.is_available():
         _dispatch_by_caller(torch.distributed, "is_nccl_available", lambda: True)
 

@@ -9,17 +9,20 @@ class Library(NamedTuple):
     status: str  # "works", "adapted", "unsupported" or "untested"
     note: str = ""
     needs_cuda: bool = False
+    knows_device: bool = False  # It must never be told of a GPU, even under `run`.
 
 
 def _cuda_only(alternative: str) -> Library:
     return Library("unsupported", alternative, needs_cuda=True)
 
 
-_KERNELS = _cuda_only("write the kernel in PyTorch, or in JAX or Pallas with torch_pjrt.jax_op")
+_KERNELS = _cuda_only(
+    "write the kernel in PyTorch or Triton, or in JAX or Pallas with torch_pjrt.jax_op"
+)
 _ATTENTION = _cuda_only("use torch.nn.functional.scaled_dot_product_attention")
-_WORKING = "diffusers sentence_transformers torch torchao"
+_WORKING = "datasets diffusers sentence_transformers torch torchao"
 _ADAPTED = "accelerate peft safetensors torchtitan transformers"
-_UNTESTED = "datasets einops timm torchaudio torchmetrics torchvision trl"
+_UNTESTED = "einops timm torchaudio torchmetrics"
 _LIGHTNING = Library("adapted", "for FSDP, use ModelParallelStrategy")
 
 KNOWN = {
@@ -27,17 +30,21 @@ KNOWN = {
     **dict.fromkeys(_ADAPTED.split(), Library("adapted")),
     **dict.fromkeys(_UNTESTED.split(), Library("untested")),
     **dict.fromkeys(("lightning", "lightning_fabric", "pytorch_lightning"), _LIGHTNING),
+    "torchvision": Library("adapted", "nms, roi_align and deform_conv2d are lowered"),
+    "trl": Library("works", "SFT and GRPO have been run"),
     "numpy": Library("works", "it runs on the host"),
     "apex": _cuda_only("use torch.amp and torch.optim"),
-    "bitsandbytes": _cuda_only("use bfloat16 weights and torch.optim, with FSDP2 for memory"),
+    "bitsandbytes": Library("works", "through our backend; nothing is paged", knows_device=True),
     "cupy": _cuda_only("use PyTorch's ops"),
     "deepspeed": _cuda_only("use FSDP2, torch.distributed.fsdp.fully_shard"),
-    "flash_attn": _ATTENTION,
+    "flash_attn": Library(
+        "adapted", "pass --supply flash_attn for our own, or use scaled_dot_product_attention"
+    ),
     "flash_attn_interface": _ATTENTION,
-    "liger_kernel": _cuda_only("use the plain layers, which XLA fuses"),
+    "liger_kernel": Library("adapted", "its commonest ops become plain ones"),
     "pycuda": _KERNELS,
     "transformer_engine": _cuda_only("use torch.nn layers in bfloat16"),
-    "triton": _KERNELS,
+    "triton": Library("adapted", "kernels are translated, and are slower than plain ops"),
     "xformers": _ATTENTION,
     "torch_xla": Library("unsupported", 'use the device "tpu", and drop the step markers'),
     "vllm": Library("adapted", "release 0.36.0, through our plugin"),

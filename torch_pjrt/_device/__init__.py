@@ -16,7 +16,12 @@ from torch_pjrt._device._devices import (
     set_device,
     synchronize,
 )
-from torch_pjrt._device._diagnostics import fallbacks, programs
+from torch_pjrt._device._diagnostics import (
+    fallbacks,
+    get_sync_debug_mode,
+    programs,
+    set_sync_debug_mode,
+)
 from torch_pjrt._device._experts import ExpertRouting
 from torch_pjrt._device._graphs import (
     TPUGraph,
@@ -83,6 +88,7 @@ __all__ = [
     "get_memory_info",
     "get_rng_state",
     "get_rng_state_all",
+    "get_sync_debug_mode",
     "graph",
     "graph_pool_handle",
     "init",
@@ -111,6 +117,7 @@ __all__ = [
     "set_rng_state",
     "set_rng_state_all",
     "set_stream",
+    "set_sync_debug_mode",
     "stream",
     "synchronize",
 ]

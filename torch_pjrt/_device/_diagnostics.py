@@ -44,3 +44,21 @@ def programs() -> list[Program]:
 def fallbacks() -> dict[str, int]:
     """The ops that ran on the CPU, with the number of calls of each."""
     return _C.fallback_counts()
+
+
+_SYNC_DEBUG_MODES = ("default", "warn", "error")
+
+
+def set_sync_debug_mode(debug_mode: int | str) -> None:
+    """With "warn" or 1, each read on the host warns. With "error" or 2, it raises."""
+    if debug_mode not in (*_SYNC_DEBUG_MODES, 0, 1, 2):
+        raise RuntimeError(
+            f'set_sync_debug_mode takes "default", "warn", "error" or 0 to 2, got {debug_mode!r}'
+        )
+    is_name = isinstance(debug_mode, str)
+    _C.set_sync_debug_mode(_SYNC_DEBUG_MODES.index(debug_mode) if is_name else int(debug_mode))
+
+
+def get_sync_debug_mode() -> int:
+    """What a read on the host does: 0 for nothing, 1 to warn and 2 to raise."""
+    return _C.get_sync_debug_mode()

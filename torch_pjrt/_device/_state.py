@@ -12,6 +12,7 @@ from torch_pjrt._device import (
     _control_flow,
     _decompositions,
     _flex_attention,
+    _packed_attention,
     _paged_attention,
     _printing,
     _recurrent,
@@ -52,6 +53,7 @@ def init() -> None:
         _adam.install()
         _control_flow.register()
         _flex_attention.register()
+        _packed_attention.register()
         _paged_attention.register()
         _recurrent.register()
         _sequences.register()

@@ -5,11 +5,15 @@ import os
 
 from torch_pjrt import _cuda
 from torch_pjrt._base import tool_request
+from torch_pjrt._cuda import substitutions
+from torch_pjrt._substitutes.flash_attn import supply
 
 
 def activate() -> None:
     request = json.loads(os.environ[tool_request.VARIABLE])
     _cuda.translate()
+    substitutions.supplied.update(request["supplied"])
+    supply.install()
     if request["tool"] == "check":
         from torch_pjrt._tools.check import observer
 

@@ -17,6 +17,13 @@ SCRIPT_FAILED = 3
 
 
 def declare_script(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--supply",
+        action="append",
+        default=[],
+        choices=["flash_attn", "triton"],
+        help="give the script our flash_attn, or Triton though it has a fallback; may be repeated",
+    )
     parser.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT names a module")
     # One argument, so that all that follows the script is the script's, as it was typed.
     parser.add_argument(
@@ -30,7 +37,7 @@ def declare_run(parser: argparse.ArgumentParser) -> None:
 
 
 def _replace_process(options: argparse.Namespace) -> NoReturn:
-    os.execve(sys.executable, command(options), _variables({"tool": "run"}))
+    os.execve(sys.executable, command(options), _variables(options, {"tool": "run"}))
 
 
 def command(options: argparse.Namespace) -> list[str]:
@@ -50,7 +57,8 @@ def command(options: argparse.Namespace) -> list[str]:
     raise RuntimeError(f"there is no Python script {words[0]!r}")
 
 
-def _variables(request: dict[str, Any]) -> dict[str, str]:
+def _variables(options: argparse.Namespace, request: dict[str, Any]) -> dict[str, str]:
+    request = {**request, "supplied": options.supply}
     library = build.file(tool_request.PRELOADED)
     variables = {**os.environ, tool_request.VARIABLE: json.dumps(request)}
     variables["TORCH_PJRT_PLATFORM"] = environment.text("TORCH_PJRT_PLATFORM", "auto")
@@ -73,7 +81,7 @@ def observe(
     `run` starts it in our place, from its command, its variables and the folder for its reports.
     """
     with tempfile.TemporaryDirectory(prefix="torch-pjrt-") as folder:
-        env = {**_variables({**request, "folder": folder}), **variables}
+        env = {**_variables(options, {**request, "folder": folder}), **variables}
         words = command(options)
         status = run(words, env, Path(folder)) if run else subprocess.call(words, env=env)
         return status, [json.loads(file.read_text()) for file in Path(folder).glob("*.json")]

@@ -84,6 +84,10 @@ inline thread_local bool is_probing_strides = false;
 // True while this thread's ops are captured, and so do not run.
 inline thread_local bool is_thread_capturing = false;
 
+// What a read on the host does, as set by `torch.tpu.set_sync_debug_mode`.
+enum class SyncDebugMode : uint8_t { kDefault, kWarn, kError };
+inline std::atomic<SyncDebugMode> sync_debug_mode = SyncDebugMode::kDefault;
+
 c10::DeviceIndex& current_device();
 // -1 becomes the current device. Raises for one that does not exist.
 c10::DeviceIndex checked_index(c10::DeviceIndex index);

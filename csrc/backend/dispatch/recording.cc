@@ -322,6 +322,9 @@ void download_later(Queue& queue, const at::TensorBase& source, runtime::Downloa
 void download(Queue& queue, const graph::ValuePtr& value, void* destination) {
   using Entry = graph::Journal::Entry;
   Recording::Observer::interrupt();
+  constexpr const char* kWaits = "called a synchronizing operation, which reads from the device";
+  TORCH_CHECK(sync_debug_mode != SyncDebugMode::kError, kWaits);
+  if (sync_debug_mode == SyncDebugMode::kWarn) TORCH_WARN(kWaits);
   const graph::CallSite site = queue.journal ? python_hooks.call_site() : graph::kUnknownSite;
   std::unique_lock lock(queue.mutex);
   queue.recorder.flush();

@@ -85,13 +85,16 @@ void declare_no_gradient(const std::string& name) {
       .impl(name.c_str(), torch::autograd::autogradNotImplementedFallback());
 }
 
+}  // namespace
+
 void register_lowerings_in(const std::string& space) {
   torch::Library& library = new_library(space);
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
   for (const c10::OperatorName& full : dispatcher.getAllOpNames()) {
     if (!full.name.starts_with(space + "::")) continue;
     const std::string name = full.name.substr(space.size() + 2);
-    const ops::Row* row = find_row(name, full.overload_name);
+    const bool is_foreign = space != "aten" && space != "torch_pjrt";
+    const ops::Row* row = find_row(is_foreign ? full.name : name, full.overload_name);
     const std::optional<c10::OperatorHandle> op = dispatcher.findSchema(full);
     if (row == nullptr || !row->lowering || !op) continue;
     const bool per_tensor = row->per_tensor || name.starts_with(kForeach);
@@ -101,8 +104,6 @@ void register_lowerings_in(const std::string& space) {
     library.impl(c10::toString(full).c_str(), kernel_for(*op, name, row->lowering, per_tensor));
   }
 }
-
-}  // namespace
 
 TORCH_LIBRARY_FRAGMENT(torch_pjrt, m) {
   m.def(
@@ -114,6 +115,16 @@ TORCH_LIBRARY_FRAGMENT(torch_pjrt, m) {
       "Tensor page_table, Tensor lengths, Tensor query_starts, float? scale, int? window, "
       "float? soft_cap, float key_scale, float value_scale, Tensor? alibi_slopes, Tensor? sinks) "
       "-> Tensor");
+  const std::string packed =
+      "Tensor query, Tensor key, Tensor value, Tensor? cum_seq_q, Tensor? cum_seq_k, "
+      "Tensor? seqused_k, Tensor? block_table, Tensor? alibi_slopes, float dropout_p, "
+      "float? scale, bool is_causal, int window_size_left, int window_size_right, float soft_cap) "
+      "-> (Tensor, Tensor, Tensor)";
+  m.def(str("_packed_attention(", packed).c_str());
+  m.def(str("_packed_attention_backward(Tensor grad_out, Tensor out, Tensor logsumexp, "
+            "Tensor rng_state, ",
+            packed)
+            .c_str());
   m.def(
       "_move_rows(Tensor self, Tensor sources, Tensor targets, Tensor counts, SymInt rows) -> "
       "Tensor");
@@ -133,11 +144,16 @@ void register_kernel(const std::string& name, ops::Provider provider) {
     declared.back().is_written = argument.alias_info() != nullptr;
   }
   if (op.schema().is_mutable()) declare_no_gradient(name);
-  new_library(name.substr(0, name.find(':')))
-      .impl(name.c_str(),
-            torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(
-                op.schema(), ops::external_lowering(std::move(provider), std::move(declared)),
-                false)));
+  register_lowering({name, ""}, ops::external_lowering(std::move(provider), std::move(declared)));
+}
+
+void register_lowering(const c10::OperatorName& name, ops::Lowering lowering) {
+  const c10::OperatorHandle op =
+      c10::Dispatcher::singleton().findSchemaOrThrow(name.name.c_str(), name.overload_name.c_str());
+  new_library(name.name.substr(0, name.name.find(':')))
+      .impl(c10::toString(name).c_str(),
+            torch::CppFunction::makeFromBoxedFunctor(
+                std::make_unique<Kernel>(op.schema(), std::move(lowering), false)));
 }
 
 }  // namespace torch_pjrt::backend

@@ -1,5 +1,5 @@
-// FlashAttention's own ops, which `varlen_attn` calls. Without starts, the arrays are
-// [batch, length, heads, features].
+// FlashAttention's own ops, which `varlen_attn` calls, and a pair of ours that also has a soft cap,
+// and gradients with slopes. Without starts, the arrays are [batch, length, heads, features].
 #include <cmath>
 
 #include "ops/attention/ragged.h"
@@ -74,7 +74,8 @@ Distances distances_of(const Call& c) {
   };
   return {reach("window_size_left"),
           c["is_causal"].boolean() ? constant(0, kI32) : reach("window_size_right"),
-          c["alibi_slopes"].defined() ? c["alibi_slopes"].value() : Value()};
+          c["alibi_slopes"].defined() ? c["alibi_slopes"].value() : Value(),
+          c["soft_cap"].scalar_or(0.0).real()};
 }
 
 BlockLoop::Inputs inputs_of(const Call& c, const Value& seed) {
@@ -140,6 +141,8 @@ Results forward(const Call& c) {
           zeros({made[0].dtype(), {0}})};
 }
 
+Results forward_with_seed(const Call& c) { return attend(c); }
+
 Results forward_into(const Call& c) {
   expect_same_dtype({c["query"], c["out"]});
   expect_dims(c["out"], c["query"].dims());
@@ -172,7 +175,8 @@ Results backward(const Call& c) {
 const Table kOps{
     {"_flash_attention_forward.default", forward},
     {"_flash_attention_forward_no_dropout_inplace", forward_into},
-    {"_flash_attention_backward", backward},
+    {"_packed_attention", forward_with_seed},
+    {"_flash_attention_backward _packed_attention_backward", backward},
 };
 
 }  // namespace

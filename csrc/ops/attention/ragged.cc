@@ -160,10 +160,13 @@ Value RaggedLoop::changed(const Value& scores, const Block& block, Values& /*car
   return select(is_near & (column < block.place[kKeyEnd]), s, -INFINITY);
 }
 
-// No op with a backward pass has a soft cap, and the other changes only add to a score.
-Value RaggedLoop::gradient_of_change(const Value& /*scores*/, const Value& grad,
-                                     const Block& /*block*/, Values& /*carried*/) const {
-  return grad;
+// The changes other than the soft cap only add to a score.
+Value RaggedLoop::gradient_of_change(const Value& scores, const Value& grad, const Block& /*block*/,
+                                     Values& /*carried*/) const {
+  if (distances_.soft_cap == 0) return grad;
+  const Value capped = tanh(scores * (1 / distances_.soft_cap));
+  // The score of a row past the sequence's end may be NaN.
+  return select(eq(grad, 0), 0, grad * (1 - (capped * capped)));
 }
 
 // As in FlashAttention, a row that sees no key has an infinite total.

@@ -17,6 +17,7 @@ struct Row {
   // Names separated by spaces. "add" serves each overload of `add`, `add_`, `_foreach_add` and
   // `_foreach_add_` that is not CompositeImplicitAutograd, `out=` forms included. A row for a
   // more exact name, such as "add_" or "add.Scalar" ("add.default" for no overload), wins.
+  // Another library's op is named in full, as "torchvision::nms".
   // A null lowering leaves the name to PyTorch's composite kernel or to the fallback.
   const char* names;
   Lowering lowering;

@@ -1,4 +1,4 @@
-// Products of int8 and float8 matrices.
+// Products of int4, int8 and float8 matrices.
 #include "ops/products/dot.h"
 
 namespace torch_pjrt::ops {
@@ -34,6 +34,50 @@ Results weight_int8pack_mm(C c) {
   expect_dims(c["scales"], {weight.size(0)});
   const Value sum = dot(x.value(), weight.as(x.dtype()), {{1}, {1}});
   return convert(sum * c["scales"].as(sum.dtype()), x.dtype());
+}
+
+// Packed int4 weights have CUDA's layout, so that its checkpoints load. An int32 array is [tiles of
+// 8 rows, blocks of columns, row in the tile and quarter, pairs of tiles of 16 columns]. Each
+// element holds the even and then the odd columns of four pairs, which lie 8 columns apart.
+const Dims kPackedToWeight{0, 2, 1, 4, 6, 3, 5};
+
+Value nibble_shifts() { return iota(kI32, 8) * 4; }
+
+Results convert_weight_to_int4pack(C c) {
+  const Arg& bytes = c["self"];
+  const int64_t tiles = c["innerKTiles"].integer();
+  expect_rank(bytes, 2, 2);
+  check(bytes.dtype() == kU8 && (tiles == 2 || tiles == 4 || tiles == 8),
+        "expected uint8 and 2, 4 or 8 inner tiles, got ", bytes.dtype(), " and ", tiles);
+  const Dims padding{-bytes.size(0) & 7, -bytes.size(1) & ((8 * tiles) - 1)};
+  const Value pairs = pad(bytes.as(kI32), constant(0, kI32), {0, 0}, padding);
+  const Dims dims{pairs.size(0) / 8, pairs.size(1) / (8 * tiles), 32, tiles / 2};
+  const Value weight =
+      reshape(stack({pairs >> 4, pairs & 15}, 2), {dims[0], 8, dims[1], dims[3], 4, 4, 2});
+  const Value nibbles = transpose(weight, inverse_permutation(kPackedToWeight));
+  return reduce_sum(reshape(nibbles, join(dims, {8})) << nibble_shifts(), {4});
+}
+
+Results weight_int4pack_mm(C c) {
+  const Arg &x = c["self"], &packed = c["mat2"], &factors = c["qScaleAndZeros"];
+  expect_float(x);
+  expect_rank(x, 2, 2);
+  check(packed.dtype() == kI32 && packed.rank() == 4 && packed.size(2) == 32,
+        "expected a weight that _convert_weight_to_int4pack made, got ", packed.type);
+  const int64_t rows = 8 * packed.size(0), columns = 32 * packed.size(1) * packed.size(3);
+  const int64_t group = c["qGroupSize"].integer();
+  check(x.size(1) == columns && group > 0 && columns % group == 0, "an input of shape ", x.dims(),
+        " does not fit a weight of ", columns, " columns in groups of ", group);
+  expect_dims(factors, {columns / group, rows, 2});
+  const Value nibbles = (unsqueeze(packed.value(), 4) >> nibble_shifts()) & 15;
+  const Dims parts{packed.size(0), packed.size(1), 8, 4, packed.size(3), 2, 4};
+  const Value codes =
+      reshape(transpose(reshape(nibbles, parts), kPackedToWeight), {rows, -1, group});
+  const Value both = swap_dims(factors.as(kF32), 0, 1);
+  const Value weight =
+      (convert(codes - 8, kF32) * slice_dim(both, 2, 0, 1)) + slice_dim(both, 2, 1, 2);
+  const Value matrix = convert(reshape(weight, {rows, columns}), x.dtype());
+  return convert(dot(x.value(), matrix, {{1}, {1}}), x.dtype());
 }
 
 Rule<Value(const Value&, DType)> rounding_rule(cast);
@@ -105,6 +149,8 @@ Results scaled_mm_v2(C c) {
 
 const Table kOps{
     {"_int_mm", int_mm},
+    {"_convert_weight_to_int4pack", convert_weight_to_int4pack},
+    {"_weight_int4pack_mm", weight_int4pack_mm},
     {"_weight_int8pack_mm", weight_int8pack_mm},
     {"_scaled_mm", [](C c) { return scaled_product(c, c["scale_a"], c["scale_b"]); }},
     {"_scaled_mm_v2", scaled_mm_v2},

@@ -9,7 +9,7 @@ from typing import Any
 from torch_pjrt._cuda import libraries
 from torch_pjrt._platform import discovery
 from torch_pjrt._platform.targets import parse_any_target
-from torch_pjrt._tools import child
+from torch_pjrt._tools import child, triton_costs
 from torch_pjrt._tools.check import sources
 from torch_pjrt._tools.device_model import model_of
 from torch_pjrt._tools.display import console, lines_of, place, show_table
@@ -64,6 +64,8 @@ def _check(options: argparse.Namespace) -> int:
     found: dict[tuple[str, str, str], str] = {}
     for kind, line, message, library_line in (row for each in reports for row in each["findings"]):
         found.setdefault((kind, line, library_line), message)
+    replaced = {asked: pair for each in reports for asked, pair in each["substitutions"].items()}
+    kernels = {(k["name"], k["line"]): k for each in reports for k in each["triton_kernels"]}
     report = {
         "version": 1,
         "target": target.name,
@@ -74,6 +76,11 @@ def _check(options: argparse.Namespace) -> int:
             {"kind": kind, "line": line, "library_line": library_line, "message": message}
             for (kind, line, library_line), message in found.items()
         ],
+        "substitutions": [
+            {"asked": asked, "given": given, "line": line}
+            for asked, (given, line) in replaced.items()
+        ],
+        "triton_kernels": [*kernels.values()],
         "lines_to_change": lines,
         "libraries": libraries.describe(imported),
     }
@@ -88,6 +95,10 @@ def _check(options: argparse.Namespace) -> int:
 def _show(report: dict[str, Any]) -> None:
     problems = [(p["kind"], lines_of(p), p["message"]) for p in report["problems"]]
     show_table("Problems", ["Kind", "Line", "What happened"], problems)
+    replaced = [(s["asked"], place(s["line"]), s["given"]) for s in report["substitutions"]]
+    show_table("Substitutions", ["Asked for", "Line", "Given"], replaced)
+    kernels = [triton_costs.as_text(kernel) for kernel in report["triton_kernels"]]
+    show_table(f"Triton kernels, on {report['target']}", triton_costs.HEADERS, kernels)
     show_table(
         "Lines to change, to do without `torch-pjrt run`",
         ["Line", "Code", "Change"],

@@ -3,14 +3,15 @@
 import bisect
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch_pjrt._base import _C
 from torch_pjrt._tools.compiler_limits import known_limits
 from torch_pjrt._tools.compiling import blamed_op, for_each_program
 from torch_pjrt._tools.device_model import DeviceModel
 from torch_pjrt._tools.display import size
-from torch_pjrt._tools.journal import Journal, Mark, Op, distinct_programs, ops_of
+from torch_pjrt._tools.journal import Journal, Mark, Op, distinct_programs, launches, ops_of
+from torch_pjrt._tools.triton_costs import is_kernel, kernel_costs
 
 # Two forms are usual: a last batch that is short, or training and evaluation.
 _MIN_FORMS = 3
@@ -81,6 +82,20 @@ def oversized(journal: Journal, model: DeviceModel) -> Iterator[Finding]:
             yield Finding("refused", op.line, f"{op.name}: {message}", op.library_line)
 
 
+def triton_kernels(journal: Journal, model: DeviceModel) -> list[dict[str, Any]]:
+    counts = Counter(entry.program for entry in launches(journal.entries()))
+    if not any(is_kernel(op) for program in counts for op in ops_of(program)):
+        return []
+    device = model.core()
+    return kernel_costs(
+        (op, count, sum(parts))
+        for program, count in counts.items()
+        for op, parts in zip(
+            ops_of(program), _C.estimate_program(program, device).op_parts, strict=True
+        )
+    )
+
+
 def recompiles(journal: Journal) -> Iterator[Finding]:
     """Finds the same ops from the same lines that later flushes compiled again with changes."""
     forms: dict[tuple[tuple[str, str], ...], dict[int, list[Op]]] = defaultdict(dict)
@@ -129,10 +144,10 @@ def stalls(journal: Journal) -> Iterator[Finding]:
         lines = entry.site, entry.library_line
         if entry.kind in ("read", "placeholder") and lines not in fallback_lines:
             reads[lines].append(entry.op_number)
-    launches = [Mark(entry.op_number, 0) for entry in entries if entry.kind == "launch"]
+    starts_of_programs = [Mark(entry.op_number, 0) for entry in launches(entries)]
     step_marks = [marks for marks in (journal.updates, journal.calls) if len(marks) >= _MIN_STALLS]
     for (line, library_line), numbers in reads.items():
-        for marks in step_marks or [launches]:
+        for marks in step_marks or [starts_of_programs]:
             starts = sorted(mark.op_number for mark in marks)
             steps = len({bisect.bisect_left(starts, number) for number in numbers})
             if steps >= max(len(marks) / 2 if step_marks else 8, _MIN_STALLS):

@@ -7,8 +7,10 @@ from typing import Any
 
 from torch_pjrt._base import tool_request
 from torch_pjrt._base.user_code import is_user_file, user_line
+from torch_pjrt._cuda import substitutions
 from torch_pjrt._cuda.untranslatable import CudaOnlyError
 from torch_pjrt._device import _state
+from torch_pjrt._kernels.triton.ttir import UntranslatableError
 from torch_pjrt._tools.check import findings
 from torch_pjrt._tools.check.compare import Comparison
 from torch_pjrt._tools.check.findings import Finding
@@ -44,7 +46,7 @@ def start(request: dict[str, Any]) -> None:
             found += findings.stalls(journal)
             found += findings.copies(journal)
         frames = traceback.extract_tb(error.__traceback__) if error else []
-        if isinstance(error, CudaOnlyError):
+        if isinstance(error, CudaOnlyError | UntranslatableError):
             found.append(Finding("cuda", error.line, error.message))
         elif any(is_user_file(frame.filename) for frame in frames):
             message = traceback.format_exception_only(error)[-1].strip()
@@ -53,7 +55,13 @@ def start(request: dict[str, Any]) -> None:
         files: list[Any] = [frame.filename for frame in frames] + sys.argv[:1]
         files += [getattr(m, "__dict__", {}).get("__file__") for m in [*sys.modules.values()]]
         own = [f for f in files if isinstance(f, str) and f.endswith(".py") and is_user_file(f)]
-        used = _state.is_initialized()
-        tool_request.report(request, {"findings": found, "files": own, "used_device": used})
+        report = {
+            "findings": found,
+            "files": own,
+            "used_device": _state.is_initialized(),
+            "substitutions": substitutions.made,
+            "triton_kernels": [] if comparison else findings.triton_kernels(journal, model),
+        }
+        tool_request.report(request, report)
 
     at_the_end(finish)

@@ -50,6 +50,8 @@ def _change(node: ast.AST) -> str | None:
     for name in _imports(node):
         if name in KNOWN and KNOWN[name].status == "unsupported":
             return KNOWN[name].note
+        if name == "flash_attn":
+            return "use scaled_dot_product_attention or varlen_attn"
     if isinstance(node, ast.Import | ast.ImportFrom) and re.search(r"\bcuda\b", ast.unparse(node)):
         return "use torch.tpu or torch.amp"
     if isinstance(node, ast.Attribute):
@@ -59,6 +61,8 @@ def _change(node: ast.AST) -> str | None:
     if isinstance(node, ast.Constant) and isinstance(node.value, str):
         if re.fullmatch(r"cuda(:\S*)?", node.value):
             return 'use "tpu"'
+        if re.fullmatch(r"flash_attention_\d", node.value):
+            return 'use "sdpa"'
         if re.fullmatch(r"(\S*:)?nccl", node.value):
             return 'use "tpu_dist", or name no backend'
     return None

@@ -8,6 +8,7 @@ from torch_pjrt._base import _C
 from torch_pjrt._tools.device_model import DeviceModel
 from torch_pjrt._tools.journal import Op, distinct_programs, launches, ops_of
 from torch_pjrt._tools.plan.dry_run.steps import Interval
+from torch_pjrt._tools.triton_costs import kernel_costs
 
 # The positions in `Estimate.parts`, as in csrc/cost/estimate.h.
 PRODUCTS, KERNEL_OPS, OTHER_OPS, COPIES, COLLECTIVES = PARTS = range(5)
@@ -50,6 +51,13 @@ class Costs:
             for op, parts in zip(ops, estimate.op_parts, strict=True)
             if any(parts)
         ]
+
+    def triton_kernels(self, interval: Interval) -> list[dict[str, Any]]:
+        return kernel_costs(
+            (op, times, sum(parts))
+            for ops, estimate, times in self._uses(interval)
+            for op, parts in zip(ops, estimate.op_parts, strict=True)
+        )
 
     def products(self, interval: Interval) -> list[tuple[float, Op, _C.Product]]:
         """Each with its arithmetic in a step, the largest first."""

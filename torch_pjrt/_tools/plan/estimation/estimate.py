@@ -77,6 +77,7 @@ def estimate(run: DryRun, target: dict[str, Any], folder: str) -> dict[str, Any]
         "samples_per_step": steps.samples and steps.samples * run.state.replicas,
         "serving": _serving(steps, costs, likely, len(run.journal.calls)),
         "lines": timing.costliest_lines([(op, sum(seconds)) for op, seconds in op_parts]),
+        "triton_kernels": costs.triton_kernels(step),
         "programs": len(programs),
         "cold_start": {
             "programs": len(programs),

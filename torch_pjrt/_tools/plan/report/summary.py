@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from torch_pjrt._tools import triton_costs
 from torch_pjrt._tools.display import count, duration, lines_of, money, place, size
 from torch_pjrt._tools.plan.report import ranking
 
@@ -178,12 +179,14 @@ def details(plan: dict[str, Any]) -> list[Table]:
     ]
     largest = [[size(x["bytes"]), place(x["what"])] for x in plan["largest"] if not plan["fits"]]
     placeholder_reads = [[place(x["line"]), str(x["reads"])] for x in plan["stand_ins"]]
+    kernels = [triton_costs.as_text(x) for x in plan["triton_kernels"]]
     unsaved = [[place(x["path"])] for x in plan["unsaved"]]
     tables: list[Table] = [
         ("programs that the compiler refuses", ["Line", "Why"], refusals),
         ("stages of the pipeline", ["Rank", "Peak a chip", "Own work", "Tuned"], stages),
         ("largest tensors", ["Size", "Tensor"], largest),
         ("costliest lines", ["Line", "Device time", "Mostly"], lines),
+        ("Triton kernels, in a step", triton_costs.HEADERS, kernels),
         ("wastes", ["Waste", "A step", "Mostly at", "Cure"], wastes),
         ("advice", [""], [[place(text)] for text in plan["advice"]]),
         ("reads of placeholders (1 for floats, else 0)", ["Line", "Reads"], placeholder_reads),

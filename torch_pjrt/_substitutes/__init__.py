@@ -1,0 +1,1 @@
+"""Our own forms of other libraries' CUDA kernels."""
