@@ -23,7 +23,7 @@ ISOLATED := scripts/without-telemetry --isolate
 comma := ,
 
 .PHONY: demo serve test test-engines test-engines-quick test-vllm test-torchtitan test-slow test-hardware test-upstream asan tsan fuzz hunt wheel test-wheel lint \
-  lint-sources tidy tidy-changed pytest format conformance bench bench-ddp bench-scaling bench-plan costs \
+  lint-sources tidy tidy-changed pytest format conformance bench bench-ddp bench-dlrm bench-scaling bench-plan costs \
   bench-decoding bench-accuracy bench-serving test-cuda-libraries settling build clean
 
 # The packages install while the C++ compiles. A bare -j leaves ninja to choose its own parallelism.
@@ -114,6 +114,9 @@ bench: build
 
 bench-ddp: build
 	GLOO_SOCKET_IFNAME=lo $(BIN)/torchrun --master-addr 127.0.0.1 --nproc-per-node 2 -m benchmarks.ddp
+
+bench-dlrm: build
+	$(BIN)/python -m benchmarks.dlrm $(ARGS)
 
 bench-scaling: build
 	$(BIN)/python -m benchmarks.scaling

@@ -69,10 +69,11 @@ def register() -> None:
     _profiling.install()
     data_parallel.install()
     if torch.distributed.is_available():
-        from torch_pjrt._distributed import group, ring_attention
+        from torch_pjrt._distributed import group, ring_attention, sparse
 
         group.install()
         ring_attention.install()
+        sparse.install()
         # These two rest on PyTorch's private code, so any other release keeps its flat buffers.
         if torch.__version__.startswith(("2.13.", "2.14.")):
             from torch_pjrt._distributed import ddp, fsdp

@@ -264,6 +264,13 @@ Tensor ProcessGroup::even_all_to_all(const Tensor& input) {
   return output;
 }
 
+std::vector<int64_t> ProcessGroup::largest(c10::Device device, std::vector<int64_t> numbers) {
+  run("all_reduce", {}, {}, [&](const Request& request) {
+    numbers = communicator_.largest(request, device, std::move(numbers));
+  });
+  return numbers;
+}
+
 WorkPtr ProcessGroup::send(Tensors& tensors, int peer, int tag) {
   WorkPtr work;
   run("send", {}, {}, [&](const Request& request) {

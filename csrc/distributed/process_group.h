@@ -45,6 +45,9 @@ class ProcessGroup final : public c10d::Backend {
   // Every rank must call this same form, with the same sizes, so the hosts need not agree on them.
   Tensor even_all_to_all(const Tensor& input);
 
+  // The greatest of each number over the ranks. The hosts exchange them, so nothing is read.
+  std::vector<int64_t> largest(c10::Device device, std::vector<int64_t> numbers);
+
   // Neighbouring collectives share a program anyway, so this only gathers sends and receives.
   void startCoalescing() override;
   WorkPtr endCoalescing() override;

@@ -87,6 +87,7 @@ void bind_distributed(py::module_& module) {
       .def("_set_default_timeout", &ProcessGroup::setTimeout)
       .def("even_all_to_all", &ProcessGroup::even_all_to_all,
            py::call_guard<py::gil_scoped_release>())
+      .def("largest", &ProcessGroup::largest, py::call_guard<py::gil_scoped_release>())
       // `new_group` calls this on the ranks that it leaves out, which have nothing to do.
       .def("perform_nocolor_split", [](const ProcessGroup&, const py::object&) {});
 }

@@ -1,7 +1,10 @@
 // Lets Python supply StableHLO.
 #include <pybind11/complex.h>
 #include <pybind11/stl.h>
+#include <torch/csrc/Exceptions.h>
 
+#include "backend/device/errors.h"
+#include "backend/dispatch/fallback.h"
 #include "backend/dispatch/registration.h"
 #include "ops/core/external.h"
 #include "python/bindings.h"
@@ -67,6 +70,14 @@ void bind_kernels(py::module_& module) {
     backend::register_kernel(name, provider_from(std::move(provider)));
   });
   module.def("register_lowerings_in", backend::register_lowerings_in);
+  module.def("borrow_kernel",
+             [](const std::string& name, const std::string& from, const std::string& to) {
+               backend::borrow_kernel(name, c10::parseDispatchKey(from), c10::parseDispatchKey(to));
+             });
+  module.def("note_fallback",
+             torch::wrap_pybind_function([](const std::string& op, const std::string& why) {
+               backend::guarded([&] { backend::note_fallback(op, why); });
+             }));
   module.def("set_kernel_provider", [](const std::string& name, py::function provider) {
     ops::kernel_provider(name) = provider_from(std::move(provider));
   });

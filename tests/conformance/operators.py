@@ -64,10 +64,10 @@ def trials(job: Job, left_out: list[str]) -> list[Trial]:
     if job.suite == "target":
         # A sample without elements would leave nothing to compile.
         samples.sort(key=lambda s: any(x.numel() < 2 for x in tensors_in(s.input)))
-    accepted = ((s, trial) for s in samples if (trial := _plain_trial(op, s, gradients, left_out)))
+    accepted = ((s, trial) for s in samples if (trial := plain_trial(op, s, gradients, left_out)))
     chosen = list(itertools.islice(accepted, job.stop))
     found = [trial for _, trial in chosen[job.start :]]
-    for variant in (_in_place, _with_out, _non_contiguous):
+    for variant in (in_place, _with_out, _non_contiguous):
         candidates = (variant(op, sample, index) for index, (sample, _) in enumerate(chosen))
         found += itertools.islice(
             (t for t in candidates if t and t.accepted_by_cpu(left_out)), job.variants
@@ -170,7 +170,7 @@ def _trial(op: Any, sample: Any, variant: str, run: Callable[[Place], Recording]
     )
 
 
-def _plain_trial(op: Any, sample: Any, gradients: bool, left_out: list[str]) -> Trial | None:
+def plain_trial(op: Any, sample: Any, gradients: bool, left_out: list[str]) -> Trial | None:
     """With gradients if the CPU has them for this sample; None if it rejects the sample."""
 
     def run(place: Place, gradients: bool) -> Recording:
@@ -183,6 +183,7 @@ def _plain_trial(op: Any, sample: Any, gradients: bool, left_out: list[str]) -> 
             return Recording(results, inputs)
         select = special_cases.DIFFERENTIATED.get(op.full_name)
         roots = select(*tensors_in(results)) if select else sample.output_process_fn_grad(results)
+        roots = [x.to_dense() for x in tensors_in(roots)]
         return Recording(results, inputs, roots, [x for x in inputs if x.requires_grad])
 
     for attempt in [True, False] if gradients else [False]:
@@ -193,7 +194,7 @@ def _plain_trial(op: Any, sample: Any, gradients: bool, left_out: list[str]) -> 
     return None
 
 
-def _in_place(op: Any, sample: Any, index: int) -> Trial | None:
+def in_place(op: Any, sample: Any, index: int) -> Trial | None:
     def run(place: Place) -> Recording:
         first, args, kwargs = _arguments(op, sample, place)
         op.inplace_variant(first, *args, **kwargs)

@@ -8,7 +8,7 @@ from pathlib import Path
 from tests import has_libtpu
 
 ROOT = Path(__file__).parents[2]
-SUITES = ("ops", "foreach", "errors", "modules", "optimizers", "padding", "target")
+SUITES = ("ops", "foreach", "errors", "modules", "optimizers", "padding", "sparse", "target")
 VARIANTS = 2
 
 USAGE = """
@@ -23,6 +23,7 @@ suites:
   modules       ModuleInfo: outputs, gradients and buffers
   optimizers    OptimizerInfo: parameters and state
   padding       OpInfo one sample at a time, so that sizes are seen to vary
+  sparse        OpInfo's sparse samples; an entry is an op in a layout, such as add.csr
   target        one sample of each OpInfo entry compiles for a v6e; it needs libtpu
 
 Results that are not unique and wider tolerances are in tests/conformance/special_cases.py,

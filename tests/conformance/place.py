@@ -39,6 +39,8 @@ class Place:
         copies: dict[int, torch.Tensor] = {}
 
         def copy(x: torch.Tensor) -> torch.Tensor:
+            if x.layout != torch.strided:
+                return x.to(self.device, self.dtype(x.dtype), copy=True)
             if x.is_conj():
                 return copy(x.conj()).conj()
             if x.is_neg():

@@ -98,6 +98,8 @@ class Row:
         """The least percentage that a full sweep accepts."""
         if self.suite in ("modules", "optimizers"):
             return 100
+        if self.suite == "sparse":  # Blocks and batches of compressed tensors fall back.
+            return 80
         return 97 if self.suite in ("ops", "foreach") and self.dtype == "float32" else 95
 
 

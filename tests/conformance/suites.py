@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from . import modules, operators, optimizers
+from . import modules, operators, optimizers, sparse
 from .job import Job, Result, worst
 from .options import Options
 from .place import Place
@@ -36,6 +36,7 @@ SUITES = {
     "modules": Suite(modules.MODULES),
     "optimizers": Suite(optimizers.OPTIMIZERS),
     "padding": Suite(operators.OPS),
+    "sparse": Suite(sparse.ENTRIES, ("float32", "int64", "bool", "complex64")),
     "target": Suite(operators.OPS, ("float32", "bfloat16", "int64")),
 }
 
@@ -113,8 +114,8 @@ def run(job: Job) -> Result:
 def _check(job: Job, left_out: list[str]) -> tuple[int, list[Failure]]:
     if job.suite == "errors":
         return operators.check_errors(job, left_out)
-    source = {"modules": modules, "optimizers": optimizers}.get(job.suite, operators)
-    trials = source.trials(job, left_out)
+    source = {"modules": modules, "optimizers": optimizers, "sparse": sparse}
+    trials = source.get(job.suite, operators).trials(job, left_out)
     if job.suite == "padding" and len(trials) < 3:  # Padding starts with the third size.
         left_out += [f"{trial.label}: too few samples to be padded" for trial in trials]
         return 0, []

@@ -78,6 +78,7 @@ def unlisted_trials() -> list[Trial]:
         call(torch.fake_quantize_per_tensor_affine, sample(37), 0.1, 3, -8, 7),
         call(unscale, sample(37), torch.zeros(1), torch.full((1,), 0.25)),
         call(torch._convert_indices_from_coo_to_csr, torch.arange(37) // 3, 14),
+        call(torch.ops.aten._jagged_to_padded_dense_forward, sample(37, 2), [ends.long()], [30]),
         call(grouped_mm, sample(28, 8), sample(3, 8, 44), ends),
         *(call(attend_to_one_sequence, *sample(3, 37, 2, 8), paged) for paged in (False, True)),
         call(swap_ends, sample(37, 3)),

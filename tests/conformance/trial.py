@@ -103,14 +103,30 @@ def _execute(trials: Sequence[Trial], place: Place) -> list[Outcome]:
     for outcome in outcomes:
         for name, value in outcome.values.items():
             if isinstance(value, torch.Tensor):
-                outcome.values[name] = value.cpu()
+                outcome.values[name] = _checked(value.cpu()).to_dense()
     return outcomes
+
+
+def _checked(x: torch.Tensor) -> torch.Tensor:
+    """Raises if a sparse tensor breaks the rules of its layout."""
+    if x.is_sparse:
+        torch._validate_sparse_coo_tensor_args(x._indices(), x._values(), x.shape, x.is_coalesced())
+    elif x.layout != torch.strided:
+        by_row = x.layout in (torch.sparse_csr, torch.sparse_bsr)
+        indices = (
+            (x.crow_indices(), x.col_indices()) if by_row else (x.ccol_indices(), x.row_indices())
+        )
+        torch._validate_sparse_compressed_tensor_args(*indices, x.values(), x.shape, x.layout)
+    return x
 
 
 def _keep(outcome: Outcome, kind: str, tree: Any) -> None:
     for index, value in enumerate(torch.utils._pytree.tree_leaves(tree)):
         name = f"{kind} {index}"
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, torch.Tensor) and value.layout != torch.strided:
+            outcome.values[f"layout of {name}"] = str(value.layout), value.sparse_dim()
+            value = value.detach().clone()
+        elif isinstance(value, torch.Tensor):
             if kind == "result" and value.is_contiguous():
                 outcome.contiguous.add(name)
             # Reading a view would take a program of its own; this copy joins the pending one.

@@ -72,6 +72,18 @@ def dtypes():
     assert_equal(own.cpu().view(torch.int32), odd.view(torch.int32))
 
 
+def sparse_tensors():
+    rank = dist.get_rank()
+    x = rows(5, 3).relu()
+    x[0] = 0  # One rank has no entries.
+    for op, expected in [(Op.SUM, x.sum(0)), (Op.AVG, x.mean(0))]:
+        for sparse_dim in (1, 2):
+            assert_close(reduced(x[rank].to_sparse(sparse_dim), op).to_dense(), expected)
+    assert reduced(x[0].to_sparse())._nnz() == 0
+    with pytest.raises(ValueError, match="summed or averaged"):
+        reduced(x[rank].to_sparse(), Op.MAX)
+
+
 def views_scalars_and_empties():
     rank, _ = place()
     x = rows(4, 6)
@@ -322,6 +334,7 @@ def no_fallbacks():
 CASES = [
     reduce_ops,
     dtypes,
+    sparse_tensors,
     views_scalars_and_empties,
     gathers,
     rooted,

@@ -159,6 +159,33 @@ def ddp_compiled():
     check(torch.compile(replicated(blocks())), blocks())
 
 
+def ddp_with_sparse_gradients():
+    """The ranks look up different numbers of ids, which change at each step."""
+    rank, size = dist.get_rank(), dist.get_world_size()
+
+    def model():
+        return filled(nn.Sequential(nn.Embedding(50, WIDTH, sparse=True), nn.Linear(WIDTH, 1)))
+
+    def loss(model, step, rank, device):
+        ids = (torch.arange(17 + (step + 3 * rank) % 11) ** 2 + step + rank) % 49 + 1
+        return model(ids.to(device)).square().mean()
+
+    def optimizers(model):
+        table, *others = model.parameters()
+        return torch.optim.SparseAdam([table], lr=0.05), torch.optim.SGD(others, lr=0.05)
+
+    ours, reference = replicated(model()), model()
+    all_optimizers = [*optimizers(ours), *optimizers(reference)]
+    for step in range(STEPS):
+        loss(ours, step, rank, "tpu").backward()
+        (sum(loss(reference, step, other, "cpu") for other in range(size)) / size).backward()
+        assert ours.module[0].weight.grad.is_sparse
+        for optimizer in all_optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_same_weights(ours, reference)
+
+
 def fsdp():
     check(sharded(blocks()), blocks())
 
@@ -277,6 +304,7 @@ def ring_attention():
 
 CASES = [
     ddp,
+    ddp_with_sparse_gradients,
     fsdp,
     fsdp_checkpointing,
     fsdp_mixed_precision,

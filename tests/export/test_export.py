@@ -101,15 +101,6 @@ def test_buffers_and_inputs_are_updated(tmp_path, functional):
     assert_close((ours, loaded.weights["running_var"]), (theirs, model.running_var))
 
 
-def test_a_program_with_dynamic_sizes_takes_those_given(tmp_path):
-    model, batch = nn.Linear(3, 2), torch.export.Dim("batch", max=8)
-    program = torch.export.export(model, (sample(2, 3),), dynamic_shapes=({0: batch},))
-    torch_pjrt.export(program, tmp_path, (sample(5, 3),))
-    assert_close(torch_pjrt.load(tmp_path)(sample(5, 3)), model(sample(5, 3)))
-    with pytest.raises(RuntimeError, match="8"):
-        torch_pjrt.export(program, tmp_path, (sample(9, 3),))
-
-
 def test_draws_follow_the_generator(tmp_path):
     model = Calls(lambda x: (x + torch.rand_like(x), x + torch.rand_like(x)))
     torch_pjrt.export(model, tmp_path, torch.zeros(64))
@@ -165,7 +156,7 @@ def change_an_op(path):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda f: edit_manifest(f, version=2), "format version 2.*upgrade"),
+        (lambda f: edit_manifest(f, version=3), "format version 3.*upgrade"),
         (lambda f: edit_manifest(f, inputs=3), "program.json is damaged"),
         (lambda f: edit_manifest(f, outputs={"set": []}), "program.json is damaged"),
         (lambda f: edit_manifest(f, written=[99]), r"damaged.*writes \[99\]"),

@@ -80,7 +80,7 @@ def exports(folder):
     """Damaged bytes are hardly ever JSON, so each pair of bytes replaces one of its values."""
     import torch
 
-    from torch_pjrt._export.running import Exported
+    from torch_pjrt._export.running import load
 
     copy = Path(shutil.copytree(EXPORT, folder / "export"))
     whole = (EXPORT / "program.json").read_text()
@@ -101,7 +101,7 @@ def exports(folder):
             parent[key] = json.loads(json.dumps(choices[what % len(choices)]))
         (copy / "program.json").write_text(json.dumps(manifest))
         with contextlib.suppress(ValueError, FileNotFoundError):
-            Exported(copy, "tpu")(torch.ones(2, 5, dtype=torch.int64))
+            load(copy, "tpu")(torch.ones(2, 5, dtype=torch.int64))
 
     return parse, [b""]
 

@@ -1,11 +1,8 @@
 """Pads a function whose input has `mark_dynamic` to fixed buckets, from its first call.
 
-The core guesses which of a program's numbers follow a size by comparing the sizes that it has met.
-Here the graph is symbolic, so it is recorded, without running, at a few sizes of the bucket. That
-shows the core the same numbers in every process, whatever each has run before.
+The graph is symbolic, so it can be recorded, without running, at other sizes of each new bucket.
 """
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -13,10 +10,10 @@ import torch
 from torch.fx import GraphModule, Node
 
 from torch_pjrt._base import _C
+from torch_pjrt._device import _buckets
+from torch_pjrt._device._buckets import Symbol, Values
 
 Role = Literal["forward", "backward", "inference"]
-Symbol = Any  # SymPy's.
-Values = dict[Symbol, int]
 
 
 class _Probe(NamedTuple):
@@ -50,23 +47,14 @@ class DeclaredSizes:
         bounds = {symbol: bounds[symbol] for symbol in positions if symbol in bounds}
 
         def declare(probes: list[_Probe], arguments: list[Any]) -> list[_Probe]:
-            samples, recorded = [], []
-            for probe in probes:
-                # A size may break a rule of the graph's, such as that 4 divides it.
-                with contextlib.suppress(RuntimeError, IndexError, ValueError, TypeError):
-                    given = [
-                        _argument(*pair, probe) for pair in zip(inputs, arguments, strict=False)
-                    ]
-                    sample, results = graph.sample(given + arguments[len(given) :])
-                    samples.append(sample)
-                    recorded.append(_Probe(probe.values, dict(zip(names, results, strict=True))))
-            # The largest size may be special, as when it takes all of a table. It is then exact.
-            if role != "backward" and samples[1:] and samples[0].skeleton != samples[1].skeleton:
-                del samples[0], recorded[0]
-            if samples:
-                device = next(x.device for x in arguments if isinstance(x, torch.Tensor))
-                _C.declare_bucket(device.index, samples)
-            return recorded
+            def arguments_at(probe: _Probe) -> list[Any]:
+                given = [_argument(*pair, probe) for pair in zip(inputs, arguments, strict=False)]
+                return given + arguments[len(given) :]
+
+            devices = (x.device for x in arguments if isinstance(x, torch.Tensor))
+            device = next(devices, torch.device("tpu"))
+            used = _buckets.declare(graph, device, probes, arguments_at, role != "backward")
+            return [_Probe(p.values, dict(zip(names, made, strict=True))) for p, made in used]
 
         def forward(arguments: list[Any]) -> None:
             tops = {
@@ -76,7 +64,8 @@ class DeclaredSizes:
             if (bucket := tuple(tops.values())) not in self._declared:
                 self._declared.add(bucket)
                 now = {symbol: arguments[position] for symbol, position in positions.items()}
-                probes = [_Probe(now | values, {}) for values in [*_spread(tops, bounds), now]]
+                others = _buckets.spread(tops, {s: low for s, (low, _) in bounds.items()})
+                probes = [_Probe(now | values, {}) for values in [*others, now]]
                 recorded = declare(probes, arguments)
                 if role == "forward":
                     self._awaiting_backward.append(recorded)
@@ -96,20 +85,6 @@ def _bounds_of_sizes(inputs: list[Node]) -> dict[Symbol, tuple[int, int]]:
                 limits = size.node.shape_env.var_to_range[symbol]
                 bounds[symbol] = int(max(limits.lower, 2)), int(min(limits.upper, 2**62))
     return bounds
-
-
-def _spread(tops: Values, bounds: dict[Symbol, tuple[int, int]]) -> list[Values]:
-    """The last two differ by symbol, so that sizes which share a bucket are told apart."""
-    ways: list[Callable[[int, int], int]] = [
-        lambda top, _: top,
-        lambda top, _: top - 1,
-        lambda top, n: top * 3 // 4 - n,
-        lambda top, n: top // 2 + 1 + n,
-    ]
-    return [
-        {s: min(max(way(top, n), bounds[s][0]), top) for n, (s, top) in enumerate(tops.items())}
-        for way in ways
-    ]
 
 
 def _argument(node: Node, actual: Any, probe: _Probe) -> Any:

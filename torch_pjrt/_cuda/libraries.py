@@ -31,6 +31,7 @@ KNOWN = {
     **dict.fromkeys(_UNTESTED.split(), Library("untested")),
     **dict.fromkeys(("lightning", "lightning_fabric", "pytorch_lightning"), _LIGHTNING),
     "torchvision": Library("adapted", "nms, roi_align and deform_conv2d are lowered"),
+    "torch_geometric": Library("works", "GCN, GraphSAGE, GAT and GIN have been run"),
     "trl": Library("works", "SFT and GRPO have been run"),
     "numpy": Library("works", "it runs on the host"),
     "apex": _cuda_only("use torch.amp and torch.optim"),

@@ -12,11 +12,14 @@ from torch_pjrt._device import (
     _control_flow,
     _decompositions,
     _flex_attention,
+    _nested,
     _packed_attention,
     _paged_attention,
     _printing,
     _recurrent,
     _sequences,
+    _sharing,
+    _sparse,
 )
 from torch_pjrt._platform import discovery, job, joining
 from torch_pjrt._platform.settings import JournalSettings, read_settings
@@ -57,6 +60,9 @@ def init() -> None:
         _paged_attention.register()
         _recurrent.register()
         _sequences.register()
+        _nested.register()
+        _sparse.register()
+        _sharing.install()
         _printing.install()
         _platform_name = platform.name
     if _platform_name == "cpu" and not is_dry_run():

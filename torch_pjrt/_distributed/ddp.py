@@ -15,6 +15,7 @@ from torch import Tensor
 from torch._prims_common import is_non_overlapping_and_dense_or_false
 
 from torch_pjrt._base.patching import around
+from torch_pjrt._distributed import sparse
 
 
 def _applies_to(ddp: Any) -> bool:
@@ -43,26 +44,46 @@ class _Averager:
         """The reducer reads no bucket until the last is done, so each can count as done at once."""
         if bucket.index() == 0:  # The last backward pass may have raised.
             self._waiting, self._bytes = [], 0
-        self._waiting.append(_in_own_shape(bucket))
-        self._bytes += bucket.buffer().nbytes
+        if bucket.buffer().is_sparse:
+            self._average_sparse(bucket.buffer())
+        else:
+            self._waiting.append(_in_own_shape(bucket))
+            self._bytes += bucket.buffer().nbytes
         # In the first pass of a static graph, every bucket claims to be the first.
-        if bucket.index() == 0 or bucket.is_last() or self._bytes >= self._ddp.bucket_bytes_cap:
+        is_due = (
+            bucket.index() == 0 or bucket.is_last() or self._bytes >= self._ddp.bucket_bytes_cap
+        )
+        if is_due and self._waiting:
             self._average(self._waiting)
             self._waiting, self._bytes = [], 0
         done: torch.futures.Future[Tensor] = torch.futures.Future()
         done.set_result(bucket.buffer())
         return done
 
+    def _counts_all_ranks(self) -> bool:
+        return not self._ddp._join_config.enable or self._ddp._divide_by_initial_world_size
+
+    def _average_sparse(self, grad: Tensor) -> None:
+        sparse.all_reduce(grad, self._ddp.process_group, self._counts_all_ranks())
+        if not self._counts_all_ranks():
+            self._average_over_active([], [grad._values()])
+
     def _average(self, grads: list[Tensor]) -> None:
-        group, options = self._ddp.process_group, dist.AllreduceCoalescedOptions()
-        if not self._ddp._join_config.enable or self._ddp._divide_by_initial_world_size:
-            options.reduceOp = dist.ReduceOp(dist.ReduceOp.AVG)
-            group.allreduce_coalesced(grads, options)
+        if not self._counts_all_ranks():
+            self._average_over_active(grads, grads)
             return
+        options = dist.AllreduceCoalescedOptions()
+        options.reduceOp = dist.ReduceOp(dist.ReduceOp.AVG)
+        self._ddp.process_group.allreduce_coalesced(grads, options)
+
+    def _average_over_active(self, summed: list[Tensor], divided: list[Tensor]) -> None:
         # A rank that has joined calls the hook outside any backward pass.
-        active = grads[0].new_full([], torch._C._current_graph_task_id() >= 0, dtype=torch.float32)
-        group.allreduce_coalesced([*grads, active], options)
-        for grad in grads:
+        active = divided[0].new_full(
+            [], torch._C._current_graph_task_id() >= 0, dtype=torch.float32
+        )
+        options = dist.AllreduceCoalescedOptions()
+        self._ddp.process_group.allreduce_coalesced([*summed, active], options)
+        for grad in divided:
             grad /= active
 
 

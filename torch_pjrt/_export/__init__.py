@@ -10,15 +10,18 @@ def export(
     path: str | os.PathLike[str],
     args: tuple[Any, ...] | None = None,
     kwargs: dict[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
 ) -> None:
     """Writes a module, or a program from `torch.export`, into the folder `path`.
 
-    It is exported for the sizes of `args` and `kwargs`, which a program has examples of.
+    It is exported for the sizes of `args` and `kwargs`, which a program has examples of. Those
+    that `dynamic_shapes` names, as for `torch.export.export`, may vary.
     """
     _require_device()
     from torch_pjrt._export import writing
 
-    writing.write(model, path, args, kwargs)
+    writing.write(model, path, args, kwargs, dynamic_shapes)
 
 
 def load(path: str | os.PathLike[str], device: Any = "tpu") -> Callable[..., Any]:
@@ -26,7 +29,7 @@ def load(path: str | os.PathLike[str], device: Any = "tpu") -> Callable[..., Any
     _require_device()
     from torch_pjrt._export import running
 
-    return running.Exported(path, device)
+    return running.load(path, device)
 
 
 def _require_device() -> None:

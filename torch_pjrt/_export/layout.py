@@ -12,8 +12,10 @@ import safetensors
 import safetensors.torch
 import torch
 
-FORMAT, VERSION = "torch-pjrt export", 1
-MANIFEST, WEIGHTS = "program.json", "weights.safetensors"
+FORMAT = "torch-pjrt export"
+# The versions. A program of fixed sizes needs only the first, which earlier releases read too.
+FIXED, VARYING = 1, 2
+MANIFEST, WEIGHTS, GRAPH = "program.json", "weights.safetensors", "graph.json"
 CHECKSUMS = "crc32"
 PORTABLE = "other"
 FAMILIES = (PORTABLE, "tpu", "cpu", "neuron")
@@ -44,7 +46,9 @@ def check_is_free(folder: Path) -> None:
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"export: {folder} is a file, and an export is a folder")
     taken = [
-        name for name in (MANIFEST, WEIGHTS, program_name(PORTABLE)) if (folder / name).exists()
+        name
+        for name in (MANIFEST, WEIGHTS, GRAPH, program_name(PORTABLE))
+        if (folder / name).exists()
     ]
     if taken:
         try:
@@ -57,7 +61,11 @@ def check_is_free(folder: Path) -> None:
 
 
 def write(
-    folder: Path, manifest: dict[str, Any], texts: dict[str, str], weights: dict[str, torch.Tensor]
+    folder: Path,
+    manifest: dict[str, Any],
+    texts: dict[str, str],
+    weights: dict[str, torch.Tensor],
+    graph: dict[str, Any] | None,
 ) -> None:
     """An earlier export is replaced only once the new one is whole."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -69,16 +77,18 @@ def write(
         safetensors.torch.save_file(
             stored, Path(staging, WEIGHTS), {"format": "pt", CHECKSUMS: sums}
         )
-        whole: dict[str, Any] = {"format": FORMAT, "version": VERSION, **manifest, CHECKSUMS: {}}
-        for family, text in texts.items():
-            headed = f"// {FORMAT}, version {VERSION}\n{text}"
-            Path(staging, program_name(family)).write_text(headed, "utf-8")
-            whole[CHECKSUMS][program_name(family)] = _checksum_of_text(headed)
+        version = VARYING if graph else FIXED
+        files = {program_name(k): f"// {FORMAT}, version {version}\n{t}" for k, t in texts.items()}
+        files |= {GRAPH: json.dumps(graph, separators=(",", ":")) + "\n"} if graph else {}
+        whole: dict[str, Any] = {"format": FORMAT, "version": version, **manifest, CHECKSUMS: {}}
+        for name, text in files.items():
+            Path(staging, name).write_text(text, "utf-8")
+            whole[CHECKSUMS][name] = _checksum_of_text(text)
         Path(staging, MANIFEST).write_text(json.dumps(whole, indent=1) + "\n")
-        for family in set(FAMILIES) - set(texts):
-            (folder / program_name(family)).unlink(missing_ok=True)
+        for name in {GRAPH, *map(program_name, FAMILIES)} - set(files):
+            (folder / name).unlink(missing_ok=True)
         mode = Path(staging, MANIFEST).stat().st_mode  # safetensors makes its file private.
-        for name in (WEIGHTS, *map(program_name, texts), MANIFEST):
+        for name in (WEIGHTS, *files, MANIFEST):
             Path(staging, name).chmod(mode)
             os.replace(Path(staging, name), folder / name)
 
@@ -96,10 +106,10 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     manifest = _read(folder / MANIFEST, lambda path: json.loads(path.read_bytes()))
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise ValueError(f"load: {folder / MANIFEST} was not written by torch_pjrt.export")
-    if manifest.get("version") != VERSION:
+    if manifest.get("version") not in (FIXED, VARYING):
         raise ValueError(
             f"load: {folder} has format version {manifest.get('version')}, and this torch-pjrt "
-            f"reads version {VERSION}; upgrade it"
+            f"reads up to version {VARYING}; upgrade it"
         )
     return manifest
 
@@ -108,9 +118,18 @@ def read_text(folder: Path, family: str) -> str:
     return _read(folder / program_name(family), lambda path: path.read_text("utf-8-sig"))
 
 
-def check_text(manifest: dict[str, Any], family: str, text: str) -> None:
+def read_graph(folder: Path, manifest: dict[str, Any]) -> Any:
+    def parse(path: Path) -> Any:
+        text = path.read_text("utf-8-sig")
+        check_text(manifest, GRAPH, text)
+        return json.loads(text)
+
+    return _read(folder / GRAPH, parse)
+
+
+def check_text(manifest: dict[str, Any], name: str, text: str) -> None:
     sums = manifest.get(CHECKSUMS)
-    if sums is not None and _listed(sums, program_name(family)) != _checksum_of_text(text):
+    if sums is not None and _listed(sums, name) != _checksum_of_text(text):
         raise ValueError(
             f"it is damaged: its checksum is not the one in {MANIFEST}. If you edited it, remove "
             f'"{CHECKSUMS}" from {MANIFEST}'

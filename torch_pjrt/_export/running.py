@@ -12,6 +12,7 @@ import torch
 from torch_pjrt._base import _C
 from torch_pjrt._device._devices import index_of
 from torch_pjrt._export import layout, trees
+from torch_pjrt._export.varying import VaryingExported
 from torch_pjrt._kernels.text import Text
 
 
@@ -32,11 +33,16 @@ _library.define("_exported(str program, Tensor[] inputs) -> Tensor[]")
 _C.register_kernel("torch_pjrt::_exported", _provide)
 
 
+def load(path: str | os.PathLike[str], device: Any) -> "Exported | VaryingExported":
+    folder = Path(path).expanduser()
+    place, manifest = torch.device("tpu", index_of(device)), layout.read_manifest(folder)
+    kind = Exported if manifest["version"] == layout.FIXED else VaryingExported
+    return kind(folder, manifest, place)
+
+
 class Exported:
-    def __init__(self, path: str | os.PathLike[str], device: Any) -> None:
-        folder = Path(path).expanduser()
-        self._device = torch.device("tpu", index_of(device))
-        self._manifest = manifest = layout.read_manifest(folder)
+    def __init__(self, folder: Path, manifest: dict[str, Any], device: torch.device) -> None:
+        self._device, self._manifest = device, manifest
         try:
             self._arguments, self._keywords = manifest["inputs"]["tuple"]
             counts, checks = _counts(manifest), _checks(manifest)
@@ -109,7 +115,7 @@ def _read_texts(
             try:
                 text = Text(source)
                 _check_fit(text, counts, len(checks[family]))
-                layout.check_text(manifest, family, source)
+                layout.check_text(manifest, layout.program_name(family), source)
             except ValueError as error:
                 raise ValueError(f"load: {folder / layout.program_name(family)}: {error}") from None
             modules[family] = text.module()

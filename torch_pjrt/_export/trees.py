@@ -10,6 +10,7 @@ from torch.utils import _pytree
 from torch_pjrt._export.layout import describe, spec_of
 
 Tree = dict[str, Any]
+VARIES = "?"  # In place of a size.
 
 
 def _children(value: Any) -> Any:
@@ -70,12 +71,18 @@ def build(tree: Tree, tensors: Iterator[torch.Tensor], device: torch.device) -> 
     return tuple(built) if kind == "tuple" else built
 
 
+def _fits(spec: dict[str, Any], wanted: dict[str, Any]) -> bool:
+    if spec["dtype"] != wanted["dtype"] or len(spec["shape"]) != len(wanted["shape"]):
+        return False
+    return all(b in (a, VARIES) for a, b in zip(spec["shape"], wanted["shape"], strict=True))
+
+
 def match(tree: Tree, value: Any, where: str) -> list[torch.Tensor]:
     """The tensors of a value that must be like the one that was exported."""
     ((kind, content),) = tree.items()
     is_tensor = isinstance(value, torch.Tensor)
     if kind == "tensor":
-        if is_tensor and spec_of(value) == content:
+        if is_tensor and _fits(spec_of(value), content):
             return [value]
         expected = describe(content)
     elif kind == "value":

@@ -1,5 +1,6 @@
 """Runs a program of torch.export through the lowerings, once for each family of compilers."""
 
+import copy
 import os
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,9 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree
 
 from torch_pjrt._base import _C
-from torch_pjrt._export import layout, trees
+from torch_pjrt._export import graphs, layout, sizes, trees
 from torch_pjrt._kernels import pallas
 
-aten = torch.ops.aten
 _MUTATIONS = ("BUFFER_MUTATION", "PARAMETER_MUTATION", "USER_INPUT_MUTATION")
 
 
@@ -38,16 +38,8 @@ class _OnDevice(torch.fx.Interpreter):
         return found.cpu().to("tpu") if isinstance(found, torch.Tensor) else found
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        if target is aten._assert_tensor_metadata.default:
-            return None
-        if target is torch.ops.higher_order.wrap_with_autocast:
-            args = ("tpu", *args[1:])
-        if target in (aten.view.default, aten._unsafe_view.default):
-            target = aten.reshape.default  # Strides may differ from those of the trace.
-        args, kwargs = _pytree.tree_map_only(
-            torch.device, lambda _: torch.device("tpu"), (args, kwargs)
-        )
-        return target(*args, **kwargs)
+        call = graphs.on_device(target, args, kwargs)
+        return call and call[0](*call[1], **call[2])
 
 
 class _Recording:
@@ -117,12 +109,70 @@ class _Recording:
         self.outputs = trees.flatten(whole, tensors)
         return tensors
 
+    def as_graph(self, written: list[int], described: dict[str, Any]) -> dict[str, Any]:
+        """The program for any sizes. Its tensors are numbered as those of `@main` are."""
+        signature, graph = self._program.graph_signature, self._program.graph
+        places = {name: len(self._examples) + n for n, name in enumerate(self.weights)}
+        leaves, sources = iter(self._leaves), []
+        traced: list[torch.Tensor] = []
+        for spec, node in zip(
+            signature.input_specs, graph.find_nodes(op="placeholder"), strict=True
+        ):
+            if spec.kind != InputKind.USER_INPUT:
+                sources.append({"tensor": places[self._names[str(spec.target)]]})
+            elif isinstance(leaf := next(leaves), torch.Tensor):
+                places[spec.arg.name] = len(traced)
+                sources.append({"tensor": len(traced)})
+                traced.append(node.meta["val"])
+            else:
+                sources.append({"value": leaf})
+        writes, results = [], {}
+        outputs: Any = graph.output_node().args[0]
+        for n, (spec, node) in enumerate(zip(signature.output_specs, outputs, strict=True)):
+            made = node.meta.get("val") if isinstance(node, torch.fx.Node) else node
+            if spec.kind.name in _MUTATIONS:
+                is_input = spec.kind == OutputKind.USER_INPUT_MUTATION
+                writes.append(
+                    [n, places[str(spec.target) if is_input else self._names[str(spec.target)]]]
+                )
+            elif isinstance(made, torch.Tensor):
+                results[n] = made
+            elif isinstance(made, torch.SymInt | torch.SymFloat | torch.SymBool):
+                raise NotImplementedError(
+                    f"export: the result {node} is a number that follows a size; return a tensor"
+                )
+        return {
+            "inputs": _with_traced_sizes(self.inputs, traced),
+            "outputs": _with_traced_sizes(self.outputs, list(results.values())),
+            "sizes": described,
+            "sources": sources,
+            "results": [n for n, made in results.items() if 0 not in _traced_shape(made)],
+            "writes": writes,
+            "written": written,
+            "graph": graphs.encode(self._program.graph_module),
+        }
 
-def _program_of(model: Any, args: Any, kwargs: Any) -> tuple[ExportedProgram, Any, Any]:
+
+def _traced_shape(tensor: torch.Tensor) -> list[Any]:
+    return [trees.VARIES if sizes.varies(size) else int(size) for size in tensor.shape]
+
+
+def _with_traced_sizes(tree: trees.Tree, tensors: list[torch.Tensor]) -> trees.Tree:
+    tree = copy.deepcopy(tree)
+    for spec, tensor in zip(trees.specs(tree), tensors, strict=True):
+        spec["shape"] = _traced_shape(tensor)
+    return tree
+
+
+def _program_of(
+    model: Any, args: Any, kwargs: Any, dynamic_shapes: Any
+) -> tuple[ExportedProgram, Any, Any]:
     if isinstance(args, torch.Tensor):
         args = (args,)
     has_examples = args is not None or kwargs is not None
     if isinstance(model, ExportedProgram):
+        if dynamic_shapes is not None:
+            raise ValueError("export: a program has its sizes already; it takes no dynamic_shapes")
         if not has_examples and model.example_inputs is not None:
             return model, model.example_inputs[0], model.example_inputs[1]
     elif not isinstance(model, torch.nn.Module):
@@ -137,15 +187,25 @@ def _program_of(model: Any, args: Any, kwargs: Any) -> tuple[ExportedProgram, An
         if list(kwargs) == model.call_spec.in_spec.child(1).context:
             model._check_input_constraints(flat)
         return model, args, kwargs
-    return torch.export.export(model, args, kwargs), args, kwargs
+    return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes), args, kwargs
 
 
-def write(model: Any, path: str | os.PathLike[str], args: Any, kwargs: Any) -> None:
+def write(
+    model: Any, path: str | os.PathLike[str], args: Any, kwargs: Any, dynamic_shapes: Any
+) -> None:
     folder = Path(path).expanduser()
     layout.check_is_free(folder)
     torch.tpu.init()  # type: ignore[attr-defined]
-    recording = _Recording(*_program_of(model, args, kwargs))
-    modules = {family: recording.record(family) for family in layout.FAMILIES}
+    program, args, kwargs = _program_of(model, args, kwargs, dynamic_shapes)
+    described, recording = sizes.describe(program), _Recording(program, args, kwargs)
+    modules = {}
+    for family in layout.FAMILIES:
+        try:
+            modules[family] = recording.record(family)
+        except NotImplementedError:
+            # Neuron has no `while_loop`, for one, which is no reason to refuse the other platforms.
+            if family != "neuron":
+                raise
     portable = modules[layout.PORTABLE]
     own = {
         family: module
@@ -167,4 +227,6 @@ def write(model: Any, path: str | os.PathLike[str], args: Any, kwargs: Any) -> N
         "draws": portable["draws"],
         "checks": {family: module["checks"] for family, module in own.items()},
     }
-    layout.write(folder, manifest, {family: m["text"] for family, m in own.items()}, weights)
+    texts = {family: module["text"] for family, module in own.items()}
+    graph = described and recording.as_graph(portable["written"], described)
+    layout.write(folder, manifest, texts, weights, graph)

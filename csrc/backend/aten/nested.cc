@@ -9,6 +9,7 @@
 
 #include "backend/device/errors.h"
 #include "backend/dispatch/fallback.h"
+#include "backend/dispatch/registration.h"
 
 namespace torch_pjrt::backend {
 namespace {
@@ -16,18 +17,13 @@ namespace {
 using c10::DispatchKey;
 
 // Their kernels address the buffer's memory, or are written for the CPU alone.
-constexpr std::array<std::string_view, 7> kCpuOnly{"aten::_native_multi_head_attention",
-                                                   "aten::_nested_sum_backward",
+constexpr std::array<std::string_view, 3> kCpuOnly{"aten::_native_multi_head_attention",
                                                    "aten::_transform_bias_rescale_qkv",
-                                                   "aten::_transformer_encoder_layer_fwd",
-                                                   "aten::native_layer_norm",
-                                                   "aten::native_layer_norm_backward",
-                                                   "aten::sum"};
-
-template <DispatchKey Key>
-void borrow_kernel(const c10::OperatorHandle& op, c10::Stack* stack) {
-  op.callBoxedForDispatchKey(Key, *stack);
-}
+                                                   "aten::_transformer_encoder_layer_fwd"};
+// So are these, for which torch_pjrt/_device/_nested.py has kernels.
+constexpr std::array<std::string_view, 4> kInPython{
+    "aten::_nested_sum_backward", "aten::native_layer_norm", "aten::native_layer_norm_backward",
+    "aten::sum"};
 
 // PyTorch's own fallback takes only dense tensors. None of these ops writes an argument.
 void run_on_cpu(const c10::OperatorHandle& op, c10::Stack* stack) {
@@ -63,19 +59,18 @@ void register_nested_ops() {
     if (!name.name.starts_with("aten::")) continue;
     const std::optional<c10::OperatorHandle> op = dispatcher.findSchema(name);
     if (!op || !op->hasKernelForDispatchKey(DispatchKey::NestedTensorCPU)) continue;
-    library.impl(c10::toString(name).c_str(),
-                 std::ranges::count(kCpuOnly, name.name) != 0
-                     ? torch::CppFunction::makeFromBoxedFunction<&run_on_cpu>()
-                     : torch::CppFunction::makeFromBoxedFunction<
-                           &borrow_kernel<DispatchKey::NestedTensorCPU>>());
+    if (std::ranges::count(kCpuOnly, name.name) != 0) {
+      library.impl(c10::toString(name).c_str(),
+                   torch::CppFunction::makeFromBoxedFunction<&run_on_cpu>());
+    } else if (std::ranges::count(kInPython, name.name) == 0) {
+      borrow_kernel(c10::toString(name), DispatchKey::NestedTensorCPU,
+                    DispatchKey::NestedTensorPrivateUse1);
+    }
   }
-}
-
-// These make a nested tensor of dense ones.
-TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
+  // These make a nested tensor of dense ones.
   for (const char* name :
        {"_nested_from_padded", "_nested_tensor_from_mask", "_nested_view_from_buffer"}) {
-    m.impl(name, torch::CppFunction::makeFromBoxedFunction<&borrow_kernel<DispatchKey::CPU>>());
+    borrow_kernel(name, DispatchKey::CPU, DispatchKey::PrivateUse1);
   }
 }
 

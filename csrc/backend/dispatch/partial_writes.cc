@@ -66,7 +66,7 @@ std::optional<c10::Stack> on_bits(const c10::FunctionSchema& schema, c10::Stack 
 
 bool writes_some_elements(std::string_view op_name) {
   static constexpr auto kNames = std::to_array<std::string_view>(
-      {"_index_put_impl_", "index_add_", "index_copy_", "index_fill_", "index_put_",
+      {"_add_rows_", "_index_put_impl_", "index_add_", "index_copy_", "index_fill_", "index_put_",
        "index_reduce_", "masked_fill_", "masked_scatter_", "put_", "scatter_", "scatter_add_",
        "scatter_reduce_", "tril_", "triu_"});
   return std::ranges::find(kNames, op_name) != kNames.end();

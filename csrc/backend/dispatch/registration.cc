@@ -79,6 +79,18 @@ torch::Library& new_library(const std::string& space,
   return libraries.emplace_back(torch::Library::IMPL, space, key, __FILE__, __LINE__);
 }
 
+class BorrowedKernel final : public c10::OperatorKernel {
+ public:
+  explicit BorrowedKernel(c10::DispatchKey key) : key_(key) {}
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/,
+                  c10::Stack* stack) const {
+    op.callBoxedForDispatchKey(key_, *stack);
+  }
+
+ private:
+  c10::DispatchKey key_;
+};
+
 // A backward pass through the op then raises.
 void declare_no_gradient(const std::string& name) {
   new_library(name.substr(0, name.find(':')), c10::DispatchKey::Autograd)
@@ -128,6 +140,18 @@ TORCH_LIBRARY_FRAGMENT(torch_pjrt, m) {
   m.def(
       "_move_rows(Tensor self, Tensor sources, Tensor targets, Tensor counts, SymInt rows) -> "
       "Tensor");
+  // These are index_select and index_add_ for an embedding table, whose size is never padded.
+  m.def("_take_rows(Tensor self, int dim, Tensor index) -> Tensor");
+  m.def(
+      "_add_rows_(Tensor(a!) self, int dim, Tensor index, Tensor source, Scalar alpha) -> "
+      "Tensor(a!)");
+  m.def("_checked_indices(Tensor indices, int[] sizes) -> Tensor");
+  m.def(
+      "_coalesce_entries(Tensor indices, Tensor values, int[] sizes) -> (Tensor, Tensor, Tensor)");
+  m.def("_embedding_entries(Tensor grad, Tensor indices, int padding_idx) -> (Tensor, Tensor)");
+  m.def(
+      "_embedding_bag_entries(Tensor grad, Tensor indices, Tensor offset2bag, Tensor bag_size, "
+      "int mode, Tensor? per_sample_weights, int padding_idx) -> (Tensor, Tensor)");
   m.def("_expert_counts(Tensor self, SymInt rows, SymInt capacity) -> Tensor");
 }
 
@@ -145,6 +169,12 @@ void register_kernel(const std::string& name, ops::Provider provider) {
   }
   if (op.schema().is_mutable()) declare_no_gradient(name);
   register_lowering({name, ""}, ops::external_lowering(std::move(provider), std::move(declared)));
+}
+
+void borrow_kernel(const std::string& name, c10::DispatchKey from, c10::DispatchKey to) {
+  new_library("aten", to)
+      .impl(name.c_str(),
+            torch::CppFunction::makeFromBoxedFunctor(std::make_unique<BorrowedKernel>(from)));
 }
 
 void register_lowering(const c10::OperatorName& name, ops::Lowering lowering) {

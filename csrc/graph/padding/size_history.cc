@@ -1,6 +1,7 @@
 #include "graph/padding/size_history.h"
 
 #include <algorithm>
+#include <array>
 #include <map>
 #include <set>
 
@@ -30,6 +31,21 @@ constexpr size_t kOpsOfOverhead = 16;  // Remembering a sequence costs about as 
 // Both caches count ops.
 size_t capacity() { return kOpsPerProgram * runtime::max_programs; }
 size_t cost_of(const Fragments& sequence) { return sequence.size() + kOpsOfOverhead; }
+
+// Padding a large embedding table would copy it at each step, so each size has its own history.
+uint64_t history_key(const Fragments& leaves) {
+  static constexpr auto kTableOps = std::to_array<std::string_view>(
+      {"aten::embedding", "aten::_embedding_bag", "aten::_embedding_bag_forward_only",
+       "torch_pjrt::_take_rows", "torch_pjrt::_add_rows_"});
+  constexpr int64_t kLargeTable = 1 << 18;  // In elements.
+  uint64_t key = skeleton_of(leaves);
+  for (const FragmentPtr& leaf : leaves) {
+    if (std::ranges::count(kTableOps, leaf->op) == 0 || leaf->inputs.empty()) continue;
+    const int64_t size = leaf->inputs[0].numel();
+    if (size >= kLargeTable) key = hash_combine(key, size);
+  }
+  return key;
+}
 
 template <class T>
 void remember(std::deque<T>& items, T item, size_t most) {
@@ -67,7 +83,7 @@ void SizeHistory::declare(const std::vector<Fragments>& samples) {
   for (const Fragments& sample : samples) {
     for (size_t n = 0; n < sample.size(); ++n) {
       const Fragments leaves = leaves_of({sample[n]});
-      auto& [example, numbers] = programs[{n, skeleton_of(leaves)}];
+      auto& [example, numbers] = programs[{n, history_key(leaves)}];
       example = leaves;
       numbers.push_back(numbers_of(leaves));
     }
@@ -113,7 +129,7 @@ const SizeHistory::Declared* SizeHistory::find_declared(const SkeletonHistory& k
 // The history keeps the sequence's fragments alive, so each one counts towards the cache's limit.
 void SizeHistory::remember_exact(const Fragments& leaves, Key values) {
   std::ranges::sort(values);
-  SkeletonHistory& known = skeletons_.insert(skeleton_of(leaves), capacity(), cost_of(leaves));
+  SkeletonHistory& known = skeletons_.insert(history_key(leaves), capacity(), cost_of(leaves));
   remember(known.exact, {leaves, iteration_, std::move(values)}, kMaxExact);
 }
 
@@ -150,7 +166,7 @@ void SizeHistory::notice_next_iteration(const SkeletonHistory& known, const Key&
 SizeHistory::Choice SizeHistory::first_choice(const Fragments& sequence, const Wiring& wiring) {
   const Fragments leaves = leaves_of(sequence);
   const Dims numbers = numbers_of(leaves);
-  SkeletonHistory& known = skeletons_.insert(skeleton_of(leaves), capacity(), /*cost=*/0);
+  SkeletonHistory& known = skeletons_.insert(history_key(leaves), capacity(), /*cost=*/0);
   if (const Declared* declared = find_declared(known, numbers)) {
     return {PaddedFragments::make(sequence, declared->variation, numbers, declared->sizes,
                                   padded_codes_)};

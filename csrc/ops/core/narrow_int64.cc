@@ -22,7 +22,8 @@ bool can_grow(const Call& call) {
   return is_among(call,
                   "add _add_relu sub rsub mul div floor_divide neg abs pow addcmul copy _to_copy "
                   "sum nansum trace prod cumsum cumprod mm bmm mv dot vdot addmm baddbmm addbmm "
-                  "addmv addr linalg_cross index_add index_reduce scatter_add scatter_reduce");
+                  "addmv addr linalg_cross index_add _add_rows index_reduce scatter_add "
+                  "scatter_reduce");
 }
 
 // The same call on float32 values, which cannot wrap round. Indices stay as they are.

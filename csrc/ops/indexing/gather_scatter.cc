@@ -181,8 +181,8 @@ Results put(const Call& c) {
 const Table kOps{
     {"gather", gather_elements},
     {"scatter scatter_add scatter_reduce", scatter_elements},
-    {"index_select", index_select},
-    {"index_add", index_add},
+    {"index_select _take_rows", index_select},
+    {"index_add _add_rows", index_add},
     {"index_reduce", index_reduce},
     {"index_copy", index_copy},
     {"index_fill", index_fill},

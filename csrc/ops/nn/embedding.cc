@@ -128,20 +128,42 @@ Value is_in_a_bag(const Call& c, const Value& indices) {
   return (bags >= 0) & (bags < c["grad"].size(0)) & ~is_padding(c, indices);
 }
 
+// A row for each index.
+Value bag_gradients(const Call& c) {
+  const Value grad = math(c["grad"]);
+  const Value shares =
+      c["mode"].integer() == kMean ? divide_rows(grad, c["bag_size"].value()) : grad;
+  return weighted(c, take(shares, 0, c["offset2bag"].value()));
+}
+
 Results embedding_bag_backward(const Call& c) {
-  check_as(ErrorKind::kNotImplemented, !c["sparse"].boolean(),
-           "sparse gradients are not supported on this device: pass sparse=False");
   expect_rank(c["grad"], 2, 2);
   const Value grad = math(c["grad"]), sizes = c["bag_size"].value();
-  const int64_t mode = c["mode"].integer();
-  if (mode == kMax) {
+  if (c["mode"].integer() == kMax) {
     const Value table = zeros({grad.dtype(), {c["num_weights"].integer(), grad.size(1)}});
     const Value winners = select(unsqueeze(sizes > 0, 1), c["maximum_indices"].value(), -1);
     return convert(put_along(table, 0, winners, grad, std::plus()), c["grad"].dtype());
   }
   const Value indices = flat_indices(c), counted = select(is_in_a_bag(c, indices), indices, -1);
-  const Value shares = mode == kMean ? divide_rows(grad, sizes) : grad;
-  return table_gradient(c, weighted(c, take(shares, 0, c["offset2bag"].value())), counted);
+  return table_gradient(c, bag_gradients(c), counted);
+}
+
+// Those of a sparse gradient. An index that does not count keeps its entry, which is zero.
+Results entries(const Value& indices, const Value& counts, const Value& rows, DType dtype) {
+  return {unsqueeze(convert(indices, kI64), 0),
+          convert(select(unsqueeze(counts, 1), rows, 0), dtype)};
+}
+
+Results embedding_entries(const Call& c) {
+  const Value indices = flat_indices(c);
+  const Value rows = reshape(c["grad"].value(), {indices.numel(), c["grad"].size(-1)});
+  return entries(indices, ~is_padding(c, indices), rows, rows.dtype());
+}
+
+Results embedding_bag_entries(const Call& c) {
+  check(c["mode"].integer() != kMax, "max mode does not support sparse weights");
+  const Value indices = flat_indices(c);
+  return entries(indices, is_in_a_bag(c, indices), bag_gradients(c), c["grad"].dtype());
 }
 
 Results per_sample_weights_backward(const Call& c) {
@@ -157,7 +179,9 @@ const Table kOps{
     {"embedding_dense_backward", embedding_dense_backward},
     {"embedding_renorm", embedding_renorm},
     {"_embedding_bag _embedding_bag_forward_only", embedding_bag},
-    {"_embedding_bag_backward _embedding_bag_dense_backward", embedding_bag_backward},
+    {"_embedding_bag_dense_backward", embedding_bag_backward},
+    {"_embedding_entries", embedding_entries},
+    {"_embedding_bag_entries", embedding_bag_entries},
     {"_embedding_bag_per_sample_weights_backward", per_sample_weights_backward},
 };
 

@@ -155,13 +155,6 @@ def test_channels_last_gives_the_strides_of_the_cpu(op):
     assert op(x.to("tpu")).stride() == op(x).stride()
 
 
-@pytest.mark.parametrize("layer", [torch.nn.Embedding, torch.nn.EmbeddingBag])
-def test_sparse_gradient_raises_clearly(layer):
-    output = layer(5, 3, sparse=True).to("tpu")(torch.tensor([[1, 4]], device="tpu"))
-    with pytest.raises(NotImplementedError, match="sparse=False"):
-        output.sum().backward()
-
-
 @pytest.mark.parametrize("least", [-9, 0, 3.5])
 def test_the_positions_in_a_long_mask(least):
     def positions(device):

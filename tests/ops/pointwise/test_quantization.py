@@ -63,15 +63,7 @@ def test_a_fused_observer_follows_its_input(observer, scheme, fallbacks):
     assert moved["fallbacks"] == fallbacks
 
 
-@pytest.mark.parametrize(
-    ("make", "words"),
-    [
-        (torch.Tensor.to_sparse, "sparse tensors are not supported"),
-        (torch.Tensor.to_sparse_csr, "sparse tensors are not supported"),
-        (lambda x: torch.quantize_per_tensor(x, 0.1, 0, torch.qint8), "quantized tensors are not"),
-    ],
-)
-def test_other_layouts_are_refused_with_no_fallback(make, words):
-    with counting() as moved, pytest.raises(NotImplementedError, match=words):
-        make(sample(3, 3).to(DEVICE))
+def test_quantized_tensors_are_refused_with_no_fallback():
+    with counting() as moved, pytest.raises(NotImplementedError, match="quantized tensors are not"):
+        torch.quantize_per_tensor(sample(3, 3).to(DEVICE), 0.1, 0, torch.qint8)
     assert moved["fallbacks"] == 0

@@ -14,6 +14,8 @@ from torch_pjrt._tools.plan.estimation.advice import advise
 from torch_pjrt._tools.plan.estimation.costs import Costs, where
 from torch_pjrt._tools.plan.estimation.wastes import wastes
 
+_LOOK_UPS = ("aten::_embedding_bag", "torch_pjrt::_embedding", "torch_pjrt::_add_rows_")
+
 
 @dataclass(frozen=True)
 class DryRun:
@@ -145,6 +147,11 @@ def _notes(steps: Steps, costs: Costs) -> list[str]:
         notes.append("No optimizer stepped and no model was called, so the whole run is one step.")
     elif not steps.repeats:
         notes.append(f"Steps did not repeat, so this is the mean of the last {steps.step.steps}.")
+    if any(op.name.startswith(_LOOK_UPS) for op, _ in costs.op_parts(steps.step)):
+        notes.append(
+            "Look-ups in embedding tables are priced by the bytes of their rows. SparseCore is not "
+            "used, and a TPU may gather and scatter more slowly than that."
+        )
     if names := sorted({op.name for op in costs.unknown_ops(steps.step)}):
         notes.append(f"The arithmetic of {', '.join(names)} is not known, so the time may be low.")
     return notes
