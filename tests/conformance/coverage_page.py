@@ -36,11 +36,12 @@ means that it raises the CPU's exception type. *Left out* counts what could not 
 | `modules` | ModuleInfo. Outputs, gradients and buffers on up to 10 samples. |
 | `optimizers` | OptimizerInfo. Parameters and state after 3 steps, in every configuration and implementation. |
 | `padding` | OpInfo in float32, with gradients, one sample at a time, so that later samples are padded. |
+| `sparse` | OpInfo's sparse samples, or its dense ones converted, for each layout that an entry supports, sampled as `ops` is. Results are compared in dense form, and must have the CPU's layout and valid indices. |
 | `target` | One sample an entry, with gradients in float32, under `TORCH_PJRT_CHECK_TARGET={target}`. |
 
-- **Left out:** sparse samples, samples or gradients that the CPU rejects, the values of random and uninitialised results, and in
+- **Left out:** sparse samples in the other suites, samples or gradients that the CPU rejects, the values of random and uninitialised results, and in
   `padding` an entry's samples if it has under three. `-v` lists each with its cause. `tests/conformance/counts.toml` pins the trials,
-  cases and what is left out in each row, so a sweep that loses a sample fails. Sparse-only and CUDA-only entries are not run.
+  cases and what is left out in each row, so a sweep that loses a sample fails. CUDA-only entries are not run.
 - **Compile options:** two float32 samples an entry, and all of `errors` and `target`, use the shipped ones. The rest use
   `XLA_FLAGS="{flags}"`.
 - **Metadata:** shapes and dtypes equal the CPU's, and a result is contiguous if the CPU's is.

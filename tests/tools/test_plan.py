@@ -203,6 +203,25 @@ def test_a_slow_loader_starves_the_chip(shell):
     assert "give --price trn2=PRICE" in shell.output and "No published run" in shell.output
 
 
+def test_a_look_up_is_priced_by_its_rows(shell):
+    shell.write(
+        "table.py",
+        """
+        import torch
+
+        table = torch.nn.EmbeddingBag(100_000_000, 16, sparse=True, device="cuda")
+        optimizer = torch.optim.SGD(table.parameters(), 0.1)
+        for _ in range(6):
+            table(torch.ones(64, 4, dtype=torch.long).cuda()).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        """,
+    )
+    (plan,) = shell.report("plan", "--target=v5e-1", "table.py")["targets"]
+    assert plan["work"]["bytes_moved"] < 1 << 20  # The table has 6 GiB.
+    assert any("SparseCore is not used" in note for note in plan["notes"])
+
+
 def test_each_stage_of_a_pipeline_is_planned(shell):
     shell.write(
         "stages.py",

@@ -31,13 +31,13 @@ Value ordered_key(const Value& x) {
 }
 
 // XLA:CPU calls the comparator for each pair, unless it sorts one array of numbers by `<`. That is
-// eight times as fast, so a float32 and its position are packed into one ordered integer.
+// eight times as fast, so a 32-bit number and its position are packed into one ordered integer.
 std::optional<Sorted> sort_packed(const Value& x, int64_t dim, bool descending) {
-  if (x.dtype() != kF32 || x.numel() <= 1 || position_dtype(x.size(dim)) != kI32)
-    return std::nullopt;
-  const Value key = ordered_key(x);
+  const bool has_32_bits = x.dtype() == kF32 || x.dtype() == kI32;
+  if (!has_32_bits || x.numel() <= 1 || position_dtype(x.size(dim)) != kI32) return std::nullopt;
+  const Value key = x.dtype() == kF32 ? ordered_key(x) : x;
   const Value packed =
-      (convert(descending ? -key : key, kI64) << 32) | convert(positions(x, dim), kI64);
+      (convert(descending ? ~key : key, kI64) << 32) | convert(positions(x, dim), kI64);
   const Values sorted =
       sort({packed}, dim, [](const Values& a, const Values& b) { return a[0] < b[0]; });
   const Value order = convert(sorted[0] & INT32_MAX, kI32);

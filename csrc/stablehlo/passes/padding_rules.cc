@@ -81,12 +81,25 @@ Tape with_padding_last(const Tape& less) {
   });
 }
 
+bool orders_one_array_of_integers(const Tape& less) {
+  if (less.parameters.size() != 2 || less.steps.size() != 1) return false;
+  const Step& step = less.steps[0];
+  const auto* compare = step.find<attr::Compare>();
+  return compare != nullptr && compare->direction == attr::Compare::kLt &&
+         is_integer(less.parameters[0].dtype()) &&
+         std::ranges::equal(step.operands, less.parameters, {}, &Value::id, &Value::id);
+}
+
 Values sort_rule(PaddedStep& s) {
   const Padded& first = s.in[0];
   Values operands = s.values();
   for (Value& x : operands) x = fit(x, first.value.dims());
   const int64_t dim = s.step.get<attr::Sort>().dim;
   if (!first.varies({dim})) return s.emit_on(operands, first.value.dims());
+  // Equal integers cannot be told apart, so the padding may tie with real ones.
+  if (orders_one_array_of_integers(s.step.regions[0])) {
+    return s.emit_on({first.masked({dim}, highest(first.value.dtype()))}, first.value.dims());
+  }
   operands.push_back(first.inside({dim}));
   Values sorted =
       Function::current().emit(s.step.op, operands, types_of(operands), attr::Sort{dim, true},

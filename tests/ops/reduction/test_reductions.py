@@ -1,5 +1,6 @@
 """Reductions, scans, sorting and counting, on the inputs that OpInfo leaves out."""
 
+import functools
 import math
 
 import pytest
@@ -183,3 +184,13 @@ def test_masked_softmax():
 def test_bad_values_raise(op, message):
     with pytest.raises(RuntimeError, match=message):
         op(torch.tensor([1, -1, 3], device="tpu")).cpu()
+
+
+@pytest.mark.parametrize("descending", [False, True])
+def test_the_extremes_of_int32_sort_at_sizes_that_vary(descending):
+    def run(device, size):
+        x = torch.tensor([2**31 - 1, 0, -(2**31), -1, 7], dtype=torch.int32).repeat(3)[:size]
+        return x.to(device).sort(stable=True, descending=descending)
+
+    for size in range(9, 14):
+        assert_matches_cpu(functools.partial(run, size=size))
