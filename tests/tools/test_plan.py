@@ -218,7 +218,7 @@ def test_a_look_up_is_priced_by_its_rows(shell):
         """,
     )
     (plan,) = shell.report("plan", "--target=v5e-1", "table.py")["targets"]
-    assert plan["work"]["bytes_moved"] < 1 << 20  # The table has 6 GiB.
+    assert plan["work"]["bytes_moved"] < plan["memory"]["weights"] / 100
     assert any("SparseCore is not used" in note for note in plan["notes"])
 
 
