@@ -324,7 +324,9 @@ void download(Queue& queue, const graph::ValuePtr& value, void* destination) {
   Recording::Observer::interrupt();
   constexpr const char* kWaits = "called a synchronizing operation, which reads from the device";
   TORCH_CHECK(sync_debug_mode != SyncDebugMode::kError, kWaits);
-  if (sync_debug_mode == SyncDebugMode::kWarn) TORCH_WARN(kWaits);
+  if (sync_debug_mode == SyncDebugMode::kWarn) {
+    TORCH_WARN(kWaits);
+  }
   const graph::CallSite site = queue.journal ? python_hooks.call_site() : graph::kUnknownSite;
   std::unique_lock lock(queue.mutex);
   queue.recorder.flush();
