@@ -135,6 +135,7 @@ def test_padding_is_removed_and_put_back():
     assert padding.unpad_input_for_concatenated_sequences(x, lengths)[2].tolist() == [0, 1, 3, 7]
 
 
+@pytest.mark.slow
 def test_it_is_supplied_only_if_asked_for_or_installed(shell):
     shell.write(
         "use.py",
@@ -162,6 +163,7 @@ def test_it_is_supplied_only_if_asked_for_or_installed(shell):
     assert "16.0 2.8.3" in shell("run", "use.py")
 
 
+@pytest.mark.slow
 def test_transformers_gets_our_attention_and_reads_nothing(shell):
     shell.write(
         "models.py",

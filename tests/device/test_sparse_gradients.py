@@ -9,7 +9,6 @@ from torch import nn
 
 from tests.support import (
     DEVICE,
-    assert_close,
     assert_matches_cpu,
     counting,
     live_bytes,
@@ -159,12 +158,19 @@ def test_a_gradient_scaler_unscales_it():
     assert_matches_cpu(run)
 
 
-def test_a_compiled_model_has_one():
-    model, expected = table(nn.Embedding, DEVICE), table(nn.Embedding, "cpu")
-    torch.compile(model)(ids(0, DEVICE)).sin().sum().backward()
-    expected(ids(0, "cpu")).sin().sum().backward()
-    assert model.weight.grad.is_sparse
-    assert_close(model.weight.grad.to_dense(), expected.weight.grad.to_dense())
+@pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
+def test_a_compiled_model_has_one(kind):
+    def run(device):
+        model = table(kind, device)
+        compiled = torch.compile(model, fullgraph=True) if device == DEVICE else model
+        train(
+            compiled,
+            OPTIMIZERS["sparse_adam"](model.parameters()),
+            [ids(n, device) for n in range(3)],
+        )
+        return model.weight
+
+    assert_matches_cpu(run)
 
 
 def test_a_bad_id_raises():

@@ -40,6 +40,7 @@ def results_of(apply, device, shapes, others):
     return [x.detach().cpu() for x in (*made, *torch.autograd.grad(total, leaves))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "shapes", "others"), CASES, ids=[case[0] for case in CASES])
 def test_its_kernels_match_the_plain_ops(name, shapes, others):
     kind, plain = liger.OPS[name]

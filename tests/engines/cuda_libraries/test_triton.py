@@ -205,6 +205,7 @@ SCRIPT = """
 """
 
 
+@pytest.mark.slow
 def test_a_script_keeps_its_fallback_unless_told_and_the_tools_price_its_kernels(shell):
     shell.write("own.py", SCRIPT)
     report = shell.report("check", "own.py")

@@ -6,6 +6,7 @@ An op has a kernel here, or borrows the CPU's where that only calls dense ops, o
 import functools
 
 import torch
+from torch import Tensor
 
 from torch_pjrt._base import _C
 from torch_pjrt._device._sparse import arithmetic, conversions, fallback, products, reductions
@@ -38,6 +39,11 @@ _BORROWED = {
 }
 
 
+def _fake_entries(grad: Tensor, ids: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    count = ids.numel()
+    return ids.new_empty((1, count), dtype=torch.int64), grad.new_empty((count, grad.size(-1)))
+
+
 @functools.cache
 def register() -> list[torch.library.Library]:
     """The kernels last as long as the result, which the cache keeps."""
@@ -61,4 +67,6 @@ def register() -> list[torch.library.Library]:
     for layout in ("bsr", "bsc"):
         op = getattr(torch.ops.aten, f"_to_sparse_{layout}").default
         library.impl(op, functools.partial(fallback.run_on_cpu, op), DENSE)
+    for name in ("_embedding_entries", "_embedding_bag_entries"):
+        torch.library.register_fake(f"torch_pjrt::{name}", _fake_entries)
     return [library, others]
