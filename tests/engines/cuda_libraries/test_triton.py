@@ -40,6 +40,18 @@ def test_new_arguments_and_grids_compile_nothing():
         assert_close(out.cpu()[:n], x.cpu()[3::stride][:n] * factor)
 
 
+def test_a_descriptor_takes_its_last_stride_from_an_argument():
+    @triton.jit
+    def copy(x, out, row_stride, column_stride):
+        rows = tl.make_tensor_descriptor(x, [4, 8], [row_stride, column_stride], [4, 8])
+        at = tl.arange(0, 4)[:, None] * 8 + tl.arange(0, 8)
+        tl.store(out + at, rows.load([0, 0]))
+
+    x, out = sample(4, 16).to(DEVICE), torch.zeros(4, 8, device=DEVICE)
+    copy[(1,)](x, out, *x.stride())
+    assert_close(out, x[:, :8])
+
+
 def test_sizes_that_vary_stop_compiling():
     programs = []
     for n in range(300, 330, 3):

@@ -9,7 +9,7 @@ from typing import Any
 
 import triton
 from triton._C.libtriton import ir
-from triton.compiler import ASTSource, make_backend
+from triton.compiler import ASTSource, CompilationError, make_backend
 from triton.runtime import jit
 
 from torch_pjrt._kernels.triton import ttir
@@ -71,15 +71,31 @@ class CompiledKernel:
 
 
 class _Variants:
-    def __init__(self, function: Any) -> None:
-        self.backend = make_backend(TARGET)
+    def __init__(self, function: Any, fixes_ones: bool = False) -> None:
+        self.backend, self.fixes_ones = make_backend(TARGET), fixes_ones
         # Triton would make a variant for an argument that is 1, or that 16 divides.
         parameters = [copy.copy(parameter) for parameter in function.params]
         for parameter in parameters:
-            parameter.do_not_specialize = parameter.do_not_specialize_on_alignment = True
-        self.bind = jit.create_function_from_signature(function.signature, parameters, self.backend)
-        self.keys: dict[Any, str] = {}
-        self.kernels: dict[str, CompiledKernel] = {}
+            parameter.do_not_specialize |= not fixes_ones
+            parameter.do_not_specialize_on_alignment = True
+        self._bind = jit.create_function_from_signature(
+            function.signature, parameters, self.backend
+        )
+        self._keys: dict[Any, str] = {}
+        self._kernels: dict[str, CompiledKernel] = {}
+
+    def find(self, function: Any, args: Any, kwargs: Any) -> tuple[CompiledKernel, dict[str, Any]]:
+        """Also gives the arguments by name."""
+        bound, kinds, given = self._bind(*args, **kwargs)
+        # A kernel reads its global constants when it is compiled. Hashing its source finds them.
+        source_hash = function.cache_key
+        constants = [scope.get(name) for (name, _), (_, scope) in function.used_global_vals.items()]
+        key = jit.compute_cache_key(self._keys, kinds, (source_hash, given, constants))
+        if key not in self._kernels:
+            settings = {**kwargs, **_OPTIONS, "sanitize_overflow": kwargs["debug"]}
+            options, *source = function._pack_args(self.backend, settings, bound, kinds, given)
+            self._kernels[key] = CompiledKernel(function, ASTSource(function, *source), options)
+        return self._kernels[key], bound
 
 
 _variants: weakref.WeakKeyDictionary[Any, _Variants] = weakref.WeakKeyDictionary()
@@ -91,16 +107,14 @@ def run(function: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Co
     for hook in function.pre_run_hooks:
         hook(*args, **kwargs)
     variants = _variants.get(function) or _variants.setdefault(function, _Variants(function))
-    bound, kinds, given = variants.bind(*args, **kwargs)
-    # A kernel reads its global constants when it is compiled. Hashing its source finds them.
-    source_hash = function.cache_key
-    constants = [scope.get(name) for (name, _), (_, scope) in function.used_global_vals.items()]
-    key = jit.compute_cache_key(variants.keys, kinds, (source_hash, given, constants))
-    if key not in variants.kernels:
-        settings = {**kwargs, **_OPTIONS, "sanitize_overflow": kwargs["debug"]}
-        options, *source = function._pack_args(variants.backend, settings, bound, kinds, given)
-        variants.kernels[key] = CompiledKernel(function, ASTSource(function, *source), options)
-    kernel = variants.kernels[key]
+    try:
+        kernel, bound = variants.find(function, args, kwargs)
+    except CompilationError:
+        if variants.fixes_ones:
+            raise
+        # The kernel may count on a 1 being a constant, as a descriptor's last stride must be.
+        variants = _variants[function] = _Variants(function, fixes_ones=True)
+        kernel, bound = variants.find(function, args, kwargs)
     if not warmup:
         kernel.launch(grid(bound) if callable(grid) else grid, list(bound.values()))
     return kernel
