@@ -32,10 +32,12 @@ std::string compile_options(const std::vector<int>& device_ids,
   const std::string assignment = field(1, replicas) + field(2, 1) + field(3, ids);
   const std::string build = field(1, -1) + field(4, replicas) + field(5, 1) + field(9, assignment);
   std::string options = field(3, build);
-  for (const Option& option : overrides) {
-    options += field(7, field(1, option.name) + field(2, override_value(option)));
-  }
+  for (const Option& option : overrides) options += overriding(option);
   return options;
+}
+
+std::string overriding(const Option& option) {
+  return field(7, field(1, option.name) + field(2, override_value(option)));
 }
 
 std::string tupled_arguments() { return field(2, 1); }

@@ -9,6 +9,9 @@ namespace torch_pjrt::pjrt {
 std::string compile_options(const std::vector<int>& device_ids,
                             const std::vector<Option>& overrides);
 
+// To append to options. It replaces an earlier override of the same name.
+std::string overriding(const Option& option);
+
 // To append to those: the program takes its arguments as one tuple.
 std::string tupled_arguments();
 

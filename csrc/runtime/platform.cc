@@ -15,6 +15,9 @@
 namespace torch_pjrt::runtime {
 namespace {
 
+// It would remove barriers before fusion, which is what they are there to stop.
+constexpr const char* kBarrierRemovalPass = "cse_barrier_expander";
+
 std::string variable(const char* name) {
   const char* value = std::getenv(name);
   return str(name, "=", value != nullptr ? value : "", "\n");
@@ -94,6 +97,21 @@ std::string Platform::compile_options(const std::vector<int>& device_ids,
   return runtime::compile_options(kind, device_ids, std::move(overrides));
 }
 
+pjrt::LoadedExecutable Platform::compile(const std::string& text,
+                                         const std::string& options) const {
+  if (kind == PlatformKind::kTpu) return client.compile(text, options + tpu_calling_options(text));
+  try {
+    return client.compile(text, options);
+  } catch (const Error& error) {
+    const bool is_of_barrier = std::string_view(error.what()).ends_with("emission: opt-barrier");
+    if (kind != PlatformKind::kCpu || !is_of_barrier) throw;
+  }
+  // XLA:CPU makes one kernel of a loop that it finds small, and cannot emit a barrier there. Other
+  // programs keep that pass, which makes their loops much faster.
+  const std::string passes = str(kBarrierRemovalPass, ",small-while-loop-hoisting");
+  return client.compile(text, options + pjrt::overriding({"xla_disable_hlo_passes", passes}));
+}
+
 std::string tpu_calling_options(const std::string& text) {
   // A TPU's runtime bounds the number of arguments, and JAX packs them from here on.
   constexpr int kMaxArguments = 2000;
@@ -109,9 +127,8 @@ std::string compile_options(PlatformKind kind, const std::vector<int>& device_id
   overrides.push_back({"xla_allow_excess_precision", switches.allows_excess_precision});
   // The fast form drops NaN.
   if (kind == PlatformKind::kCpu) overrides.push_back({"xla_cpu_enable_fast_min_max", false});
-  // That pass would remove barriers before fusion, which is what they are there to stop.
   if (kind == PlatformKind::kCpu) {
-    overrides.push_back({"xla_disable_hlo_passes", std::string("cse_barrier_expander")});
+    overrides.push_back({"xla_disable_hlo_passes", std::string(kBarrierRemovalPass)});
     // That scheduler starts all the iterations of an unrolled loop, and holds all their
     // temporaries.
     overrides.push_back({"xla_cpu_enable_concurrency_optimized_scheduler", false});

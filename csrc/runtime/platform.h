@@ -12,6 +12,7 @@ struct Platform {
 
   std::string compile_options(const std::vector<int>& device_ids,
                               std::vector<pjrt::Option> overrides = {}) const;
+  pjrt::LoadedExecutable compile(const std::string& text, const std::string& options) const;
 
   pjrt::Client client;
   PlatformKind kind;

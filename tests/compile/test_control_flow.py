@@ -20,6 +20,16 @@ def doubling(x, weight):
     return torch.while_loop(lambda _, x: x.abs().sum() < 500, body, (start, x))
 
 
+def shifting(x, _weight):
+    def body(count, x):
+        x = x.clone()
+        x[1:2] = x[:1] * 2
+        return count + 1, x
+
+    start = torch.zeros((), dtype=torch.int32, device=x.device)
+    return torch.while_loop(lambda count, _: count < 3, body, (start, x))
+
+
 def recurrence(x, weight):
     def step(state, row):
         new = (state @ weight + row).tanh()
@@ -37,7 +47,7 @@ def inputs(device, seed=0, length=3):
 
 
 @pytest.mark.parametrize("compiles", [False, True])
-@pytest.mark.parametrize("function", [branch, doubling, recurrence, rows])
+@pytest.mark.parametrize("function", [branch, doubling, shifting, recurrence, rows])
 def test_it_is_right_and_reads_nothing(function, compiles):
     ours = torch.compile(function, fullgraph=True) if compiles else function
     for seed in range(4):

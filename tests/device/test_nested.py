@@ -141,3 +141,19 @@ def test_jagged_attention_reads_nothing_and_stops_compiling():
 def test_offsets_that_fall_raise():
     with pytest.raises(RuntimeError, match="offsets must rise"):
         jagged(sample(6, 2).to(DEVICE), [5, -2, 3]).to_padded_tensor(0.0, (3, 5, 2)).cpu()
+
+
+def test_a_jagged_tensor_passes_through_a_compiled_layer():
+    def layer(x, weight):
+        heads = F.linear(x, weight).unflatten(-1, (2, 2)).transpose(1, 2)
+        return F.scaled_dot_product_attention(heads, heads, heads).transpose(1, 2).values()
+
+    def run(device):
+        x, leaf = jagged(sample(10, 4).to(device), [3, 5, 2]), sample(4, 4).to(device)
+        if device == "cpu":
+            x = torch.nested.as_nested_tensor(x.unbind(), layout=torch.jagged)
+        function = layer if device == "cpu" else torch.compile(layer, fullgraph=True)
+        y = function(x, leaf.requires_grad_())
+        return y, *torch.autograd.grad(y.sin().sum(), leaf)
+
+    assert_matches_cpu(run)

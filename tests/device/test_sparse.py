@@ -19,8 +19,8 @@ def matrix(device, layout=COO, shape=(5, 4), seed=0):
     return dense.to_sparse(layout=layout).to(device)
 
 
-def repeated(device):
-    indices = torch.tensor([[3, 0, 3, 4, 0, 3], [1, 2, 1, 0, 2, 3]], device=device)
+def repeated(device, shift=0):
+    indices = torch.tensor([[3, 0, 3, 4, 0, 3], [1, 2, 1, shift, 2, 3 - shift]], device=device)
     return torch.sparse_coo_tensor(indices, sample(6).to(device), (5, 4))
 
 
@@ -91,6 +91,8 @@ ONLY_COO = {
     "log_softmax": lambda x: torch.sparse.log_softmax(x, 0).to_dense(),
     "by_sparse": lambda x: torch.sparse.mm(x, matrix(x.device, shape=(4, 6))).to_dense(),
     "added": lambda x: (x + matrix(x.device, seed=3)).to_dense(),
+    "times_coalesced": lambda x: (x * matrix(x.device, seed=3)).to_dense().exp(),
+    "times_as_many": lambda x: (x * repeated(x.device, shift=1)).to_dense().exp(),
     "values": lambda x: x.coalesce().values(),
 }
 ONLY_CSR = {
@@ -124,6 +126,8 @@ def test_products_and_sums_with_other_tensors(layout):
         results = [gradient, dense(x, 2, 5) @ x]
         if layout != CSC:
             results += [x @ dense(x, 4), x + y, x * y, dense(x, 5, 4) + x, x * dense(x, 5, 4)]
+        if layout == CSR:
+            results.append(x + dense(x, 5, 4))
         return [*results, dense(x, 5, 4).sparse_mask(x)]
 
     assert_native(run)

@@ -38,6 +38,7 @@ def _makes_new_tensors(op: Any) -> bool:
     return (
         isinstance(op, torch._ops.OpOverload)
         and op.namespace == "aten"
+        and torch._C._dispatch_has_kernel(op.name())
         and not op.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd)
         and all(result.alias_info is None for result in op._schema.returns)
     )

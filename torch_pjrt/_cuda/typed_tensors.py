@@ -12,21 +12,23 @@ _is_instance = _TensorType.__instancecheck__
 
 
 def _is_for_device(kind: Any) -> bool:
-    return isinstance(kind, _TensorType) and kind.is_cuda and not kind.is_sparse
+    return isinstance(kind, _TensorType) and kind.is_cuda
 
 
 def _construct(kind: Any, *args: Any, **kwargs: Any) -> Any:
     if not _is_for_device(kind):
         return type.__call__(kind, *args, **kwargs)
     device = kwargs.pop("device", None)
-    like = torch.empty(0, dtype=kind.dtype, device="tpu" if device is None else device)
+    device = "tpu" if device is None else device
+    like = torch.empty(0, dtype=kind.dtype, layout=kind.layout, device=device)
     return like.new(*args, **kwargs)
 
 
 def _has_type(kind: Any, x: Any) -> bool:
     if not _is_for_device(kind):
         return bool(_is_instance(kind, x))
-    return isinstance(x, torch.Tensor) and x.device.type == "tpu" and x.dtype == kind.dtype
+    is_on_device = isinstance(x, torch.Tensor) and x.device.type == "tpu"
+    return is_on_device and (x.dtype, x.layout) == (kind.dtype, kind.layout)
 
 
 def install() -> None:
@@ -39,7 +41,7 @@ def install() -> None:
         nonlocal is_default
         if isinstance(kind, str) and kind.startswith("torch.cuda."):
             kind = getattr(torch.cuda, kind.removeprefix("torch.cuda."), kind)
-        was_default, is_default = is_default, _is_for_device(kind)
+        was_default, is_default = is_default, _is_for_device(kind) and not kind.is_sparse
         if is_default:
             torch.set_default_dtype(kind.dtype)
         else:

@@ -83,7 +83,7 @@ void Compiler::dump(const Source& source, TextVariant variant, const std::string
                                             {"xla_dump_hlo_as_text", true}};
   const std::string text = source.annotated_text(variant);
   if (variant == TextVariant::kPlatform) {
-    platform_.client.compile(text, platform_.compile_options(device_ids(source, 0), overrides));
+    platform_.compile(text, platform_.compile_options(device_ids(source, 0), overrides));
     return;
   }
   check(!targets_.empty(), "no TPU is being checked against; set TORCH_PJRT_CHECK_TARGET");
@@ -150,16 +150,14 @@ pjrt::LoadedExecutable Compiler::load_or_compile(const Source& source, const std
   }
 
   try {
-    executable = client.compile(
-        source.annotated_text(TextVariant::kPlatform),
-        platform_.kind == PlatformKind::kTpu ? options + tpu_calling_options(text) : options);
+    executable = platform_.compile(source.annotated_text(TextVariant::kPlatform), options);
   } catch (const Error& error) {
     if (error.kind() == ErrorKind::kOutOfMemory) throw;
     fail("the compiler refused ",
          describe_refusal(source, TextVariant::kPlatform, error.what(),
                           [&](const std::string& part) -> std::optional<std::string> {
                             try {
-                              client.compile(part, options);
+                              platform_.compile(part, options);
                             } catch (const Error& own) {
                               return own.what();
                             }

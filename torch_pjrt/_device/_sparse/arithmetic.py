@@ -48,6 +48,8 @@ def _expect_addends(a: Tensor, b: Any, alpha: Any) -> torch.dtype:
 
 @kernel("add.Tensor")
 def _add(a: Tensor, b: Any, *, alpha: Any = 1) -> Tensor:
+    if a.layout == torch.sparse_csr and is_dense(b) and alpha == 1:
+        a, b = b, a
     dtype = _expect_addends(a, b, alpha)
     if is_dense(a):
         return _add_into(a.to(dtype, copy=True), b, alpha)
@@ -89,6 +91,11 @@ def _multiply(a: Any, b: Any) -> Tensor:
         indices, values = entries(a)
         return with_values(a, values * values_at(b.expand(a.shape), indices))
     expect(a.layout == b.layout and a.shape == b.shape and a.dim() > 0)
+    if a.is_sparse and not (a.is_coalesced() and b.is_coalesced()):
+        # PyTorch keeps all the entries of one factor, and they decide which places get a gradient.
+        kept, other = sorted((b, a), key=lambda x: (x.is_coalesced(), x._nnz()))
+        indices, values = entries(kept)
+        return with_values(kept, values * values_at(other, indices))
     left, right = as_coo(a).coalesce(), as_coo(b)
     indices, values = entries(left)
     kept = entries_at(right, indices).nonzero()[:, 0]
