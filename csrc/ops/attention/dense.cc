@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "ops/attention/block_loop.h"
+#include "ops/reduction/reduction.h"
 
 namespace torch_pjrt::ops {
 namespace {
@@ -16,7 +17,7 @@ Value sum_to(const Value& x, const Dims& dims) {
   for (int64_t i = 0; i < x.rank(); ++i) {
     if (dims[i] != x.size(i)) summed.push_back(i);
   }
-  return reshape(reduce_sum(x, summed), dims);
+  return reshape(sum_over(x, summed), dims);
 }
 
 Axis query_axis(const Attention& options, const Values& in) {

@@ -158,7 +158,7 @@ Results nll_loss(const Call& c) {
     return Values{convert(losses, dtype), constant(0, dtype)};
   }
   const Dims all = range(index.rank());
-  const Value sum = reduce_sum(losses, all), total = reduce_sum(weight, all);
+  const Value sum = sum_over(losses, all), total = sum_over(weight, all);
   return Values{convert(reduction == Reduction::kMean ? sum / total : sum, dtype),
                 convert(total, dtype)};
 }

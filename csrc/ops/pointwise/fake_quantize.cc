@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "ops/core/lowering.h"
+#include "ops/reduction/reduction.h"
 
 namespace torch_pjrt::ops {
 namespace {
@@ -77,7 +78,7 @@ Results learnable_backward(const Call& c) {
   const Value inside = grid.holds(level);
   const auto total = [&](const Value& slope, const Arg& of) {
     const Dims dims = axis_of(c) ? other_dims(x.rank(), {*axis_of(c)}) : range(x.rank());
-    const Value sum = reduce_sum(grad * slope * c["grad_factor"].as(x.dtype()), dims);
+    const Value sum = sum_over(grad * slope * c["grad_factor"].as(x.dtype()), dims);
     return convert(reshape(sum, of.dims()), of.dtype());
   };
   return {strided_like(convert(select(inside, grad, 0), self.dtype()), self),

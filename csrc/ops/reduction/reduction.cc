@@ -1,5 +1,6 @@
 #include "ops/reduction/reduction.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "stablehlo/passes/padded_step.h"
@@ -32,6 +33,23 @@ std::optional<Value> sum_by_dot(const Value& x, const Dims& dims) {
   return reshape(sums, pick(x.dims(), other_dims(rank, dims)));
 }
 const Quirk kCpuSum(sum_rule, PlatformKind::kCpu, sum_by_dot);
+
+// XLA:CPU's tree takes up to 32 elements of every dimension at once, and adds them in sequence,
+// which for four dimensions can lose 1% of a float32 sum. The barrier keeps the stages apart.
+std::optional<Value> sum_in_stages(const Value& x, const Dims& dims) {
+  constexpr int64_t kWindow = 32, kLongestSequence = 256;
+  Dims outer = dims, inner;
+  std::ranges::sort(outer);  // Dropping the last dimensions leaves the others their numbers.
+  for (int64_t sequence = 1; !outer.empty(); outer.pop_back()) {
+    sequence *= std::min(x.size(outer.back()), kWindow);
+    if (sequence > kLongestSequence) break;
+    inner.insert(inner.begin(), outer.back());
+  }
+  if (outer.empty() || !is_inexact(x.dtype())) return std::nullopt;
+  const Value partial = barrier({sum_rule.on(PlatformKind::kCpu, x, inner)})[0];
+  return sum_rule.on(PlatformKind::kCpu, partial, outer);
+}
+const Quirk kCpuSumInStages(sum_rule, PlatformKind::kCpu, sum_in_stages);
 
 // XLA:CPU does not vectorise a `maximum` that keeps NaN; a select is ten times as fast.
 template <Extreme kExtreme>

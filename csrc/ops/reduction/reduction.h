@@ -23,6 +23,7 @@ Value positions(const Value& x, int64_t dim);
 
 // These drop `dims`, as `reduce` does, and compute in the dtype of x.
 // Prefer the first three to `reduce_sum`, `reduce_max` and `reduce_min` on large float tensors.
+// A float sum over several dimensions needs `sum_over` to be accurate.
 Value sum_over(const Value& x, const Dims& dims);
 Value max_over(const Value& x, const Dims& dims);
 Value max_on(PlatformKind platform, const Value& x, const Dims& dims);  // Outside a lowering.

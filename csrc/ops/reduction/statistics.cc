@@ -25,7 +25,7 @@ Results nansum(const Call& c) {
   const DType dtype = requested_dtype(c, total_dtype(c[0].dtype()));
   const Dims dims = reduced_dims(c);
   const Value x = c[0].value(), numbers = cast(select(is_nan(x), 0, x), dtype);
-  return reduction_result(c, reduce_sum(convert(numbers, op_math(dtype)), dims), dims, dtype);
+  return reduction_result(c, sum_over(convert(numbers, op_math(dtype)), dims), dims, dtype);
 }
 
 Results mean(const Call& c) {
@@ -166,7 +166,7 @@ Results powsum(const Call& c) {
   const Scalar p = c["ord"].scalar();
   const Value x = abs(math(c[0], dtype));
   const Value powers = p == 2 ? x * x : p == 1 ? x : pow(x, p.as(x.dtype()));
-  return reduction_result(c, reduce_sum(powers, dims), dims, real_of(dtype));
+  return reduction_result(c, sum_over(powers, dims), dims, real_of(dtype));
 }
 
 const Table kOps{

@@ -1,6 +1,7 @@
 // Convolutions. The forward pass and its two gradients also make up a transposed convolution.
 #include <algorithm>
 
+#include "ops/reduction/reduction.h"
 #include "ops/spatial/convolution_by_dot.h"
 
 namespace torch_pjrt::ops {
@@ -193,7 +194,7 @@ Results backward(const Call& c) {
   if (wanted[2]) {
     grads[2] = x.size(1) == 0
                    ? zeros({x.dtype(), {weight.size(0)}})
-                   : convert(reduce_sum(math(grad), other_dims(grad.rank(), {1})), x.dtype());
+                   : convert(sum_over(math(grad), other_dims(grad.rank(), {1})), x.dtype());
   }
   return grads;
 }

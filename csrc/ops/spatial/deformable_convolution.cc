@@ -1,5 +1,6 @@
 // torchvision's deformable convolution: a product with bilinear samples of the input.
 #include "ops/products/dot.h"
+#include "ops/reduction/reduction.h"
 
 namespace torch_pjrt::ops {
 namespace {
@@ -162,7 +163,7 @@ Results backward(const Call& c) {
       like(stack(slopes, 3), "offset"),
       c["use_mask"].boolean() ? like(reduce_sum(grad_masked * sampled, {5}), "mask")
                               : zeros(c["mask"].type),
-      like(reduce_sum(math(c["grad"]), {0, 2, 3}), "bias")};
+      like(sum_over(math(c["grad"]), {0, 2, 3}), "bias")};
 }
 
 const Table kOps{

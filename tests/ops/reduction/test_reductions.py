@@ -194,3 +194,20 @@ def test_the_extremes_of_int32_sort_at_sizes_that_vary(descending):
 
     for size in range(9, 14):
         assert_matches_cpu(functools.partial(run, size=size))
+
+
+@pytest.mark.parametrize(
+    "total",
+    [
+        torch.sum,
+        torch.nansum,
+        torch.linalg.vector_norm,
+        lambda x: x.mean((0, 2, 3)),
+        lambda x: (x * (torch.arange(32, device=x.device) % 3)).var(),
+        lambda x: torch.nn.functional.nll_loss(x[:, :1], torch.zeros_like(x[:, 0]).long()),
+    ],
+    ids=["sum", "nansum", "norm", "mean", "var", "nll_loss"],
+)
+def test_a_sum_over_many_short_dimensions_is_accurate(total):
+    x = torch.full((32, 32, 32, 32), 0.1)
+    assert_close(total(x.to(DEVICE)), total(x.double()).float(), rtol=2e-6, atol=0)

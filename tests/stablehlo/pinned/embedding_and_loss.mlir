@@ -125,18 +125,20 @@ func.func private @f2(%36: tensor<8x64xf32>, %0: tensor<8xi64>, %1: tensor<i64>)
   %16777218 = "stablehlo.add"(%16777216, %16777217) : (tensor<f32>, tensor<f32>) -> (tensor<f32>)
   "stablehlo.return"(%16777218) : (tensor<f32>) -> ()
   }) {dimensions = array<i64: 0>} : (tensor<8xf32>, tensor<f32>) -> (tensor<f32>)
-  %53 = "stablehlo.constant"() {value = dense<0x0> : tensor<f32>} : () -> (tensor<f32>)
-  %54 = "stablehlo.reduce"(%34, %53) ({
+  %53 = "stablehlo.reshape"(%52) : (tensor<f32>) -> (tensor<f32>)
+  %54 = "stablehlo.constant"() {value = dense<0x0> : tensor<f32>} : () -> (tensor<f32>)
+  %55 = "stablehlo.reduce"(%34, %54) ({
   ^bb0(%16777216: tensor<f32>, %16777217: tensor<f32>):
   %16777218 = "stablehlo.add"(%16777216, %16777217) : (tensor<f32>, tensor<f32>) -> (tensor<f32>)
   "stablehlo.return"(%16777218) : (tensor<f32>) -> ()
   }) {dimensions = array<i64: 0>} : (tensor<8xf32>, tensor<f32>) -> (tensor<f32>)
-  %55 = "stablehlo.divide"(%52, %54) : (tensor<f32>, tensor<f32>) -> (tensor<f32>)
-  %56 = "stablehlo.floor"(%55) : (tensor<f32>) -> (tensor<f32>)
-  %57 = "stablehlo.constant"() {value = dense<0x5a000000> : tensor<f32>} : () -> (tensor<f32>)
-  %58 = "stablehlo.compare"(%55, %57) {comparison_direction = #stablehlo<comparison_direction GT>} : (tensor<f32>, tensor<f32>) -> (tensor<i1>)
-  %59 = "stablehlo.select"(%58, %56, %55) : (tensor<i1>, tensor<f32>, tensor<f32>) -> (tensor<f32>)
-  "func.return"(%59, %54, %24) : (tensor<f32>, tensor<f32>, tensor<2xi64>) -> ()
+  %56 = "stablehlo.reshape"(%55) : (tensor<f32>) -> (tensor<f32>)
+  %57 = "stablehlo.divide"(%53, %56) : (tensor<f32>, tensor<f32>) -> (tensor<f32>)
+  %58 = "stablehlo.floor"(%57) : (tensor<f32>) -> (tensor<f32>)
+  %59 = "stablehlo.constant"() {value = dense<0x5a000000> : tensor<f32>} : () -> (tensor<f32>)
+  %60 = "stablehlo.compare"(%57, %59) {comparison_direction = #stablehlo<comparison_direction GT>} : (tensor<f32>, tensor<f32>) -> (tensor<i1>)
+  %61 = "stablehlo.select"(%60, %58, %57) : (tensor<i1>, tensor<f32>, tensor<f32>) -> (tensor<f32>)
+  "func.return"(%61, %56, %24) : (tensor<f32>, tensor<f32>, tensor<2xi64>) -> ()
 }
 func.func public @main(%2: tensor<64x64xf32>, %3: tensor<8xi64>, %0: tensor<2xui32>) -> (tensor<f32>, tensor<4xi64>) {
   %4, %5 = "func.call"(%2, %3) {callee = @f0} : (tensor<64x64xf32>, tensor<8xi64>) -> (tensor<8x64xf32>, tensor<2xi64>)
