@@ -34,7 +34,21 @@ def _translate_launches(jit: Any) -> None:
 
         return front_end.run(function, *args, **kwargs)
 
+    _trace_in_exports(jit.JITFunction)
     when_imported("torch._dynamo", _trace_launches)
+
+
+def _trace_in_exports(kernel_class: Any) -> None:
+    """An export that is not strict runs the model's own code, on tensors that hold no data."""
+
+    @around(kernel_class, "run")
+    def _(original: Any, kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        is_traced = torch.compiler.is_exporting() and not kwargs.get("warmup")
+        if not (is_traced and _is_ours([*args, *kwargs.values()])):
+            return original(kernel, *args, **kwargs)
+        grid = kwargs.pop("grid")
+        kwargs.pop("warmup", None)
+        return torch.library.wrap_triton(kernel)[grid](*args, **kwargs)
 
 
 def _trace_launches(dynamo: Any) -> None:
@@ -97,6 +111,7 @@ def _take_first_configuration(module: Any) -> None:
         return tune() if is_ours(self) else on_disk(self, key, configs, tune)
 
     assign(tuner, "check_disk_cache", check_disk_cache)
+    _trace_in_exports(tuner)
 
 
 PATCHES = {

@@ -9,6 +9,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+import torch_pjrt
 from tests.engines.cuda_libraries import triton_cases
 from tests.support import DEVICE, assert_close, counting, run_python, sample, sync
 
@@ -195,6 +196,20 @@ def test_kernels_share_a_program_with_the_ops_around_them(compiles):
         assert moved["launches"] == 1 and (seed == 0 or moved["programs"] == 0)
         assert_close(total, ((x + 1) ** 2 + x**2).sum())
         assert_close(torch.autograd.grad(total, x)[0], 2 * (x + 1))
+
+
+@pytest.mark.slow
+def test_kernels_are_exported(tmp_path):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            doubled, out = torch.empty_like(x), torch.zeros_like(x)
+            scale[(3,)](x, doubled, 96, 1, 2.0, 32, num_warps=2)
+            tuned[lambda given: (triton.cdiv(96, given["block"]),)](doubled, out, 96)
+            return out + launch_square(x) + square_op(x)
+
+    torch_pjrt.export(Model(), tmp_path, (sample(96).to(DEVICE),))
+    x = sample(96, seed=1).to(DEVICE)
+    assert_close(torch_pjrt.load(tmp_path)(x), 2 * x + 33 + 2 * x**2)
 
 
 SCRIPT = """
