@@ -10,7 +10,8 @@ HABITS = """
     assert isinstance(ids, torch.cuda.LongTensor) and not isinstance(ids, torch.cuda.IntTensor)
     assert torch.ones(1).type(torch.cuda.HalfTensor).type() == "torch.cuda.HalfTensor"
     edges = torch.cuda.sparse.FloatTensor(ids, torch.ones(2).cuda(), torch.Size([3]))
-    assert edges.to_dense().tolist() == [0, 1, 1] and edges.type() == "torch.cuda.sparse.FloatTensor"
+    assert edges.to_dense().tolist() == [0, 1, 1]
+    assert edges.type() == "torch.cuda.sparse.FloatTensor"
     assert isinstance(edges, torch.cuda.sparse.FloatTensor)
     assert not isinstance(edges, torch.cuda.FloatTensor)
     torch.set_default_tensor_type("torch.cuda.DoubleTensor")
