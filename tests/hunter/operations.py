@@ -173,6 +173,27 @@ def loop(b):
     return b.choice(f"{x}.gcd({y})", f"{x} ** ({y} % 5)", f"torch.bucketize({x}, {boundaries})")
 
 
+@operation(1)
+def library_call(b):
+    """Ops that XLA takes whole. Small integers give them exact results."""
+    batch = b.choice(["n"], ["n", "m"], ["2", "m"])
+    x, y = (f"({b.input([*batch, 4, 4], torch.int64)} % 3).float()" for _ in range(2))
+    lower = b.let(f"{x}.tril(-1) + torch.eye(4).to({x}.device)")
+    result = b.choice(
+        f"torch.view_as_real(torch.fft.fft({y}))",
+        f"torch.linalg.cholesky({lower} @ {lower}.mT)",
+        f"torch.linalg.solve_triangular({lower}, {y}, upper=False)",
+    )
+    return f"{result}.round().int()"
+
+
+@operation(1)
+def large_convolution(b):
+    """On the CPU plugin, most of the smaller ones become products."""
+    x, weight = (b.input(sizes, torch.float32) for sizes in ([2, 2, "n + 6", 9], [3, 2, 3, 2]))
+    return f"F.conv2d({x}, {weight}, stride={b.integer(1, 2)}, padding=({b.integer(0, 1)}, 0))"
+
+
 @operation(4)
 def convolution(b):
     x = b.tensor(FLOAT, (3, 3, 4))

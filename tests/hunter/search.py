@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import hypothesis
 import torch
 
+from tests.hunter.operations import OPERATIONS
 from tests.hunter.strategy import programs
 from tests.hunter.trial import try_program
 
@@ -45,7 +46,15 @@ def _steps(program):
     return {re.sub(r"\b[tx]\d+", "x", line) for line in program.lines}
 
 
-def search(seed, *, seconds=math.inf, count=math.inf, shrink_seconds=120, trial=try_program):
+def search(
+    seed,
+    *,
+    seconds=math.inf,
+    count=math.inf,
+    shrink_seconds=120,
+    trial=try_program,
+    operations=OPERATIONS,
+):
     outcome, start = Outcome(), time.monotonic()
     tried, recent, lengths = {}, [], []
 
@@ -66,7 +75,7 @@ def search(seed, *, seconds=math.inf, count=math.inf, shrink_seconds=120, trial=
         report_multiple_bugs=False,
         verbosity=hypothesis.Verbosity.quiet,
     )
-    @hypothesis.given(programs())
+    @hypothesis.given(programs(operations))
     def agrees(program):
         elapsed = time.monotonic() - start
         if outcome.findings:

@@ -7,7 +7,6 @@ from hypothesis import assume
 from hypothesis import strategies as st
 
 from tests.hunter.builder import Builder
-from tests.hunter.operations import OPERATIONS
 from tests.hunter.program import Program
 
 # One op that takes no padding leaves its whole program unpadded, so most programs are short.
@@ -33,7 +32,7 @@ def _sizes(seed, least, mode):
 
 
 @st.composite
-def programs(draw):
+def programs(draw, operations):
     mode = draw(st.sampled_from(_MODES))
     gradients = draw(st.sampled_from([False, False, True]))
     least = draw(st.sampled_from([4, 2, 2, 2, 1, 0]))
@@ -41,7 +40,7 @@ def programs(draw):
     for _ in range(draw(st.sampled_from(_MOST_STEPS))):
         # A step that shrinks to its first choice is left out.
         if builder.integer(0, 7):
-            builder.attempt(builder.choice(*OPERATIONS))
+            builder.attempt(builder.choice(*operations))
             if mode == "eager" and builder.lines and builder.flag(6):
                 builder.do(f"cut({builder.inputs[0].name})")
     results = builder.results()

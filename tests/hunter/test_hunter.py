@@ -80,10 +80,12 @@ def test_a_finding_is_a_script_that_fails_alone():
 # What is padded depends on all that a process has run, so a hunt gets one of its own.
 HUNT = """
     import json, sys
+    from tests.hunter import operations
     from tests.hunter.search import search
     from torch_pjrt._base import _C
 
-    outcome = search(2027, count=int(sys.argv[1]), shrink_seconds=0)
+    steps = [getattr(operations, name) for name in sys.argv[2:]] or operations.OPERATIONS
+    outcome = search(2027, count=int(sys.argv[1]), shrink_seconds=0, operations=steps)
     wrong = [f"{each.words}\\n{each.script}" for each in outcome.findings]
     print(json.dumps([outcome.programs, wrong, sorted(_C.padded_ops())]))
 """
@@ -103,6 +105,11 @@ def test_a_longer_hunt_pads_every_op_that_has_a_rule():
         *re.findall(r'\{"(\w+hlo\.\w+)",', table),
         *re.findall(r'composite\("(\w+)"', lowerings),
     }
-    _, wrong, padded = run_for_json(HUNT, 250, timeout=1200)
-    assert not wrong, wrong[0]
-    assert {"chlo.top_k", "scan"} <= rules <= set(padded)
+    # The CPU plugin cannot run that op, so test_tpu_programs.py has its rule.
+    rules.remove("chlo.ragged_dot")
+    # A general hunt reaches these steps' rules only by luck.
+    rare = "library_call", "large_convolution", "top", "attention_in_blocks"
+    hunts = [run_for_json(HUNT, *args, timeout=1200) for args in ([250], [50, *rare])]
+    for _, wrong, _ in hunts:
+        assert not wrong, wrong[0]
+    assert {"chlo.top_k", "scan"} <= rules <= {op for *_, padded in hunts for op in padded}

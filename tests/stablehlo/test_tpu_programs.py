@@ -57,3 +57,24 @@ def test_the_ragged_products_give_the_cpus_values_in_jaxlib():
             np.testing.assert_allclose(sums[group], x[rows].T @ y[rows], rtol=2**-8)
     """
     run_python(code, PINNED / "grouped_products.mlir", env={"JAX_PLATFORMS": "cpu"})
+
+
+def test_ragged_products_of_any_number_of_rows_share_a_program():
+    code = """
+        import torch
+        from torch.nn import functional as F
+        from tests.stablehlo.tpu_programs import tensor
+        from torch_pjrt._device import _state
+        from torch_pjrt._tools.journal import take_launches
+
+        _state.keep_journal(1 << 10, ("tpu",), 4)
+        texts = []
+        for rows in (72, 136, 200, 208, 216, 224):
+            x, weights, ends = tensor(rows, 128), tensor(4, 128, 256), tensor(4, dtype=torch.int32)
+            take_launches()
+            sums = F.grouped_mm(x.t(), F.grouped_mm(x, weights, offs=ends), offs=ends)
+            texts += [launch.program.text() for launch in take_launches()]
+        (text,) = set(texts[-3:])
+        print(text.count('"chlo.ragged_dot"'))
+    """
+    assert run_python(code, env={"TORCH_PJRT_PLATFORM": "cpu"}).stdout == "2\n"
