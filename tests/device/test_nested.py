@@ -143,6 +143,7 @@ def test_offsets_that_fall_raise():
         jagged(sample(6, 2).to(DEVICE), [5, -2, 3]).to_padded_tensor(0.0, (3, 5, 2)).cpu()
 
 
+@pytest.mark.slow
 def test_a_jagged_tensor_passes_through_a_compiled_layer():
     def layer(x, weight):
         heads = F.linear(x, weight).unflatten(-1, (2, 2)).transpose(1, 2)
